@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PROTOS := $(patsubst %,src/corelet/%,$(wildcard proto/*/*.proto))
+PROTO_OUT ?= src
+
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint proto clean
+
+demo: $(VENV)/.test
+	examples/demo.sh
+
+test: $(VENV)/.test
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+
+proto: $(VENV)/.dev
+	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=$(PROTO_OUT) --mypy_out=quiet:$(PROTO_OUT) $(PROTOS)
+	$(BIN)/python -m grpc_tools.protoc -Isrc --grpc_python_out=$(PROTO_OUT) --mypy_grpc_out=quiet:$(PROTO_OUT) \
+		src/corelet/proto/v1/resource_manager.proto
+
+clean:
+	rm -rf $(VENV) build dist src/*.egg-info
+
+# One stamp for each set of extras in pyproject.toml.
+$(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,1 @@
+"""The service: configuration, the single writer, gRPC, reconciling and metrics."""

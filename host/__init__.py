@@ -1,0 +1,1 @@
+"""Reading and tuning the machine."""

@@ -1,0 +1,1 @@
+"""Kubernetes values: quantities, pods, selectors and the files that hold them."""

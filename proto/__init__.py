@@ -1,0 +1,1 @@
+"""Protocol definitions, the code generated from them, and the Python client."""

@@ -1,0 +1,1 @@
+"""Between a kubelet's container runtime and the daemon: the NRI plugin and the CRI proxy."""

@@ -1,0 +1,1 @@
+"""The ledger as a file: encoding, checksums, durable replacement and import."""
