@@ -1,0 +1,1 @@
+"""What the tests share: builders, fakes and ways to run the real thing."""
