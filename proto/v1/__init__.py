@@ -1,0 +1,1 @@
+"""The corelet.v1 API."""
