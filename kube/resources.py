@@ -1,0 +1,87 @@
+"""What a pod asks for as a whole, by the rules that the scheduler and the kubelet share."""
+
+from collections.abc import Iterable
+from typing import Final
+
+from .pod import Container, Pod, QosClass, ResourceList, Role
+from .quantity import ZERO, Quantity
+
+HUGEPAGES_PREFIX: Final = "hugepages-"
+
+_QOS_RESOURCES = ("cpu", "memory")
+
+
+def effective_requests(pod: Pod) -> dict[str, Quantity]:
+    """Return what the scheduler counts for the pod, overhead included."""
+    requests = most_at_once((c.role, c.requests) for c in pod.containers)
+    requests.update(pod.requests)
+    _add(requests, pod.overhead)
+    return requests
+
+
+def effective_limits(pod: Pod) -> dict[str, Quantity]:
+    """Return the limits, added up likewise. One binds the pod only if `declares_limit` says so."""
+    limits = most_at_once((c.role, c.limits) for c in pod.containers)
+    limits.update(pod.limits)
+    _add(limits, {name: extra for name, extra in pod.overhead.items() if limits.get(name)})
+    return limits
+
+
+def most_at_once(containers: Iterable[tuple[Role, ResourceList]]) -> dict[str, Quantity]:
+    """Return max(steady, peak) of each resource, for containers in the order that they start."""
+    running: dict[str, Quantity] = {}
+    peak: dict[str, Quantity] = {}
+    for role, amounts in containers:
+        if role is not Role.INIT:
+            _add(running, amounts)
+            continue
+        for name, amount in amounts.items():
+            peak[name] = max(peak.get(name, ZERO), amount + running.get(name, ZERO))
+    for name, amount in peak.items():
+        running[name] = max(running.get(name, ZERO), amount)
+    return running
+
+
+def qos_class(pod: Pod) -> QosClass:
+    """Work out the class from the resources alone. `pod.qos` may come from the pod's status."""
+    parts: tuple[Pod | Container, ...] = (pod,) if has_pod_level_resources(pod) else pod.containers
+    pairs = [(p.requests.get(name), p.limits.get(name)) for p in parts for name in _QOS_RESOURCES]
+    if not any(request or limit for request, limit in pairs):
+        return QosClass.BEST_EFFORT
+    if all(limit and request == limit for request, limit in pairs):
+        return QosClass.GUARANTEED
+    return QosClass.BURSTABLE
+
+
+def has_pod_level_resources(pod: Pod) -> bool:
+    return bool(pod.requests or pod.limits)
+
+
+def declares_limit(pod: Pod, resource: str) -> bool:
+    """Tell whether every container is limited, by its own limit or by the pod's."""
+    return all(container_limit(pod, container, resource) for container in pod.containers)
+
+
+def container_limit(pod: Pod, container: Container, resource: str) -> Quantity | None:
+    """Return the container's limit, else the pod-level one. Zero means none."""
+    return container.limits.get(resource) or pod.limits.get(resource) or None
+
+
+def exclusive_cpus(pod: Pod, container: Container) -> int:
+    """Return how many CPUs the static policy gives the container, or 0 if it shares."""
+    if pod.qos is not QosClass.GUARANTEED or has_pod_level_resources(pod):
+        return 0
+    request = container.requests.get("cpu", ZERO)
+    return request.value if request.is_whole else 0
+
+
+def hugepage_size(resource: str) -> int | None:
+    """Return the page size in bytes that a name such as `hugepages-2Mi` gives, else None."""
+    if not resource.startswith(HUGEPAGES_PREFIX):
+        return None
+    return Quantity.parse(resource.removeprefix(HUGEPAGES_PREFIX)).value
+
+
+def _add(total: dict[str, Quantity], amounts: ResourceList) -> None:
+    for name, amount in amounts.items():
+        total[name] = total[name] + amount if name in total else amount
