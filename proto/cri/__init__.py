@@ -1,0 +1,1 @@
+"""The parts of the Container Runtime Interface that the proxy reads."""
