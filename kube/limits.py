@@ -1,0 +1,14 @@
+"""How much input corelet reads. Each limit is far above real use; docs/manifests.md lists them."""
+
+from typing import Final
+
+MAX_FILE_BYTES: Final = 64 << 20
+MAX_NESTING: Final = 100
+MAX_ALIAS_CHARACTERS: Final = 8_000_000
+"""How much longer a YAML file would be with its aliases written out."""
+MAX_CONTAINERS: Final = 1_000
+MAX_REPLICAS: Final = 10_000
+MAX_OBJECTS: Final = 100_000
+"""Of one manifest, with its workloads expanded."""
+
+TOO_DEEP: Final = f"nesting is deeper than the limit of {MAX_NESTING} levels"
