@@ -1,0 +1,126 @@
+"""The CPU and topology managers' settings, under the kubelet's names and with its conflicts."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Final
+
+from ..kube.errors import InputError
+from .topology import Topology
+
+POLICIES: Final = ("static", "none")
+TOPOLOGY_POLICIES: Final = ("none", "best-effort", "restricted", "single-numa-node")
+SCOPES: Final = ("container", "pod")
+OPTIONS: Final = (
+    "full-pcpus-only",
+    "distribute-cpus-across-numa",
+    "distribute-cpus-across-cores",
+    "align-by-socket",
+    "strict-cpu-reservation",
+    "prefer-align-cpus-by-uncorecache",
+)
+CONFLICTS: Final = (
+    ("full-pcpus-only", "distribute-cpus-across-cores"),
+    ("distribute-cpus-across-numa", "distribute-cpus-across-cores"),
+    ("prefer-align-cpus-by-uncorecache", "distribute-cpus-across-cores"),
+    ("prefer-align-cpus-by-uncorecache", "distribute-cpus-across-numa"),
+)
+_CLOSEST: Final = "prefer-closest-numa-nodes"
+_MAX_NODES: Final = "max-allowable-numa-nodes"
+_BOOLEANS: Final = {
+    **dict.fromkeys(("1", "t", "T", "true", "TRUE", "True"), True),
+    **dict.fromkeys(("0", "f", "F", "false", "FALSE", "False"), False),
+}
+
+
+class PolicyError(InputError):
+    """Settings that are unknown, or that cannot go together."""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    name: str = "static"
+    full_pcpus_only: bool = False
+    distribute_cpus_across_numa: bool = False
+    distribute_cpus_across_cores: bool = False
+    align_by_socket: bool = False
+    strict_cpu_reservation: bool = False
+    prefer_align_cpus_by_uncorecache: bool = False
+    topology_policy: str = "none"
+    scope: str = "container"
+    prefer_closest: bool = False
+
+    def __post_init__(self) -> None:
+        _check_known("cpuManagerPolicy", self.name, POLICIES)
+        _check_known("topologyManagerPolicy", self.topology_policy, TOPOLOGY_POLICIES)
+        _check_known("topologyManagerScope", self.scope, SCOPES)
+        options = self.options
+        for one, other in CONFLICTS:
+            if one in options and other in options:
+                raise PolicyError(
+                    f"cpuManagerPolicyOptions: {one} and {other} can not be used at the same time"
+                )
+        if self.align_by_socket and self.topology_policy == "single-numa-node":
+            raise PolicyError(
+                "cpuManagerPolicyOptions: align-by-socket is incompatible with "
+                "topologyManagerPolicy single-numa-node"
+            )
+
+    @classmethod
+    def parse(
+        cls,
+        name: str = "static",
+        options: Mapping[str, str] | None = None,
+        topology_policy: str = "none",
+        scope: str = "container",
+        topology_options: Mapping[str, str] | None = None,
+    ) -> "Policy":
+        """Read the values of the kubelet's five fields."""
+        if name == "none" and options:
+            raise PolicyError(
+                "cpuManagerPolicyOptions: policy none takes no options, but has "
+                + ", ".join(repr(option) for option in options)
+            )
+        switches = {}
+        for option, value in (options or {}).items():
+            _check_known("cpuManagerPolicyOptions", option, OPTIONS)
+            switches[option.replace("-", "_")] = _boolean("cpuManagerPolicyOptions", option, value)
+        for option, value in (topology_options or {}).items():
+            field = "topologyManagerPolicyOptions"
+            _check_known(field, option, (_CLOSEST, _MAX_NODES))
+            if option == _CLOSEST:
+                switches["prefer_closest"] = _boolean(field, option, value)
+            elif not (value.isascii() and value.isdigit()):  # Checked, but there is no limit.
+                raise PolicyError(f"{field}: {option} must be a whole number, not {value!r}")
+        return cls(name=name, topology_policy=topology_policy, scope=scope, **switches)
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The kubelet's names of the CPU manager options that are on."""
+        return tuple(option for option in OPTIONS if getattr(self, option.replace("-", "_")))
+
+    @property
+    def requires_alignment(self) -> bool:
+        """Whether a pod is refused unless its hint is a preferred one."""
+        return self.topology_policy in ("restricted", "single-numa-node")
+
+    def check_machine(self, topology: Topology) -> None:
+        if self.align_by_socket and len(topology.sockets) > len(topology.nodes):
+            raise PolicyError(
+                "cpuManagerPolicyOptions: align-by-socket is not compatible with a machine that "
+                f"has more sockets ({len(topology.sockets)}) than NUMA nodes "
+                f"({len(topology.nodes)})"
+            )
+
+
+def _check_known(field: str, value: str, known: Collection[str]) -> None:
+    if value not in known:
+        near = get_close_matches(value.lower(), known, n=1)
+        advice = f"did you mean {near[0]}?" if near else f"choose from {', '.join(known)}"
+        raise PolicyError(f"{field}: {value!r} is unknown; {advice}")
+
+
+def _boolean(field: str, option: str, value: str) -> bool:
+    if value not in _BOOLEANS:
+        raise PolicyError(f'{field}: {option} must be "true" or "false", not {value!r}')
+    return _BOOLEANS[value]
