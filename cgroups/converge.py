@@ -1,0 +1,136 @@
+"""One pass that takes a set of cgroups from the values that they have to those that are wanted.
+
+The order is the same for every change. Read, and refuse what would do harm. Remove, then create.
+Loosen from the top down, then tighten from the bottom up. So no cgroup is ever tighter than one
+below it, which v1 insists on and v2 would punish with throttling or an OOM kill.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from .cgroupfs import Cgroupfs
+from .enforcer import Observer, Repair
+from .errors import CgroupError
+from .files import Clock
+from .mounts import VANISHED
+from .values import MEMORY, Tree, Values
+
+
+class Pass:
+    def __init__(
+        self,
+        driver: Cgroupfs,
+        clock: Clock,
+        observe: Observer,
+        on_error: Callable[[CgroupError], None] | None = None,
+    ) -> None:
+        """With `on_error` the pass carries on past a failure. Without, it raises."""
+        self._driver = driver
+        self._clock = clock
+        self._observe = observe
+        self._on_error = on_error
+        self.changed: list[Repair] = []
+
+    def run(self, tree: Tree, create: Collection[str] = (), remove: Collection[str] = ()) -> None:
+        """Give `tree` its values. Those in `create` are made if they are missing."""
+        paths = sorted(tree, key=lambda path: path.count("/"))
+        missing = {path for path in create if not self._exists(path)}
+        steps = {path: self._compare(path, tree[path]) for path in paths if path not in missing}
+        for path in remove:
+            with self.step(), self._timed("destroy"):
+                self._driver.remove(path)
+                self.changed.append(Repair(path, "cgroup", "present", "absent"))
+        for path in filter(missing.__contains__, paths):
+            with self.step(), self._timed("create"):
+                self._driver.create(path)
+                self.changed.append(Repair(path, "cgroup", "absent", "present"))
+                steps[path] = self._compare(path, tree[path])
+        work = [(path, *steps[path]) for path in paths if path in steps and steps[path][1]]
+        tighten = []
+        for path, found, changes in work:
+            first, rest = _split(found, changes)
+            if self._write(path, first, required=path in create):
+                tighten.append((path, found, changes, rest))
+        for path, found, changes, rest in reversed(tighten):
+            if self._write(path, rest, required=path in create) and path not in missing:
+                before = dict(found.described())
+                self.changed += [Repair(path, k, before[k], v) for k, v in changes.described()]
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Guard a part of the pass whose failure need not stop the rest."""
+        try:
+            yield
+        except CgroupError as error:
+            if self._on_error is None:
+                raise
+            self._on_error(error)
+
+    def _exists(self, path: str) -> bool:
+        with self.step():
+            return self._driver.exists(path)
+        return True
+
+    def _compare(self, path: str, values: Values) -> tuple[Values, Values]:
+        """Return what the cgroup has, and what must change."""
+        found = changes = Values()
+        with self.step():
+            found = self._driver.read(path, values)
+            if values.any_wider and values.cpus and found.cpus is not None:
+                inherits = not found.cpus and self._driver.mounts.version == 2
+                values = replace(values, cpus=None if inherits else found.cpus | values.cpus)
+            changes = values.differing_from(found)
+            if changes.limits.get(MEMORY, found.limits.get(MEMORY, 0)) < found.limits.get(
+                MEMORY, 0
+            ):
+                limits = dict(changes.limits)
+                # Set the limit aside while it is checked, so that a refusal spares the rest.
+                lower, whole, changes = limits.pop(MEMORY), changes, replace(changes, limits=limits)
+                self._check_memory(path, lower)
+                changes = whole
+        return found, changes
+
+    def _check_memory(self, path: str, limit: int) -> None:
+        used = self._driver.knobs.memory_in_use(path)
+        if used and used >= limit:
+            raise CgroupError(
+                f"cannot lower the memory limit of {path} to {limit} bytes: it is using {used}"
+            )
+
+    def _write(self, path: str, changes: Values, *, required: bool) -> bool:
+        """Return whether the cgroup has the values now. One that has vanished is no error."""
+        if not changes:
+            return True
+        with self.step():
+            try:
+                with self._timed("update"):
+                    self._driver.write(path, changes)
+            except CgroupError as error:
+                if required or error.errno not in VANISHED or self._driver.read(path, changes):
+                    raise
+            else:
+                return True
+        return False
+
+    @contextmanager
+    def _timed(self, operation: str) -> Iterator[None]:
+        start = self._clock.monotonic()
+        yield
+        self._observe(operation, self._clock.monotonic() - start)
+
+
+def _split(found: Values, changes: Values) -> tuple[Values, Values]:
+    """Split a change into what loosens the cgroup and what then tightens it."""
+    wider = narrower = None
+    if changes.cpus is not None and found.cpus is not None:
+        both = found.cpus | changes.cpus
+        wider = None if both == found.cpus else both
+        narrower = None if both == changes.cpus else changes.cpus
+    raises = bool(changes.quota and found.quota and changes.quota.cpus > found.quota.cpus)
+    higher = {k: v for k, v in changes.limits.items() if v > found.limits[k]}
+    lower = {k: v for k, v in changes.limits.items() if k not in higher}
+    return (
+        Values(wider, changes.quota if raises else None, higher),
+        Values(narrower, None if raises else changes.quota, lower),
+    )

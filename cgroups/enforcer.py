@@ -1,0 +1,97 @@
+"""What the daemon asks of a cgroup driver, and the driver that enforces nothing."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ..kube.pod import Pod
+from .errors import CgroupError
+from .names import Names
+from .wanted import PodGrant, Wanted
+
+Observer = Callable[[str, float], None]
+"""Told of each `create`, `update` and `destroy` of a cgroup, with the seconds that it took."""
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    cgroup: str
+    setting: str
+    """`cgroup` (its existence), `process`, `cpuset`, `cpu.quota`, `cpu.weight`, `memory`, `pids`
+    or `hugetlb.SIZE`."""
+    found: str
+    wanted: str
+
+
+@dataclass(frozen=True, slots=True)
+class Repairs:
+    fixed: list[Repair] = field(default_factory=list)
+    errors: list[CgroupError] = field(default_factory=list)
+
+
+class Enforcer(Protocol):
+    """Makes the kernel agree with a `Wanted`. For one thread, apart from `pod_path`."""
+
+    @property
+    def version(self) -> int | None:
+        """The cgroup version, or None if nothing is enforced."""
+
+    def enforce(self, wanted: Wanted) -> None:
+        """Write what differs from the last `Wanted` that succeeded, or raise CgroupError.
+
+        After a failure, enforcing the previous one undoes whatever was written.
+        """
+
+    def repair(self, wanted: Wanted, uids: Collection[str] | None = None) -> Repairs:
+        """Check everything, or just those pods, against the kernel. Carry on past errors."""
+
+    def attach(self, wanted: Wanted, uid: str, container_name: str, pid: int) -> str:
+        """Move a process into a container's cgroup, and return its path. Standalone only."""
+
+    def occupied(self, grant: PodGrant) -> bool:
+        """Tell whether any process is in the pod's cgroup."""
+
+    def empty(self, grant: PodGrant) -> None:
+        """Kill the pod's processes, and wait until they are gone. Beside a kubelet, do nothing."""
+
+    def dismantle(self) -> None:
+        """Remove every cgroup that corelet made, and kill what runs in them."""
+
+    def pod_path(self, pod: Pod) -> str:
+        """Return the pod's cgroup below the mount, in the driver's spelling."""
+
+    def close(self) -> None:
+        """Let go of locks and connections. Cgroups and their processes stay."""
+
+
+class NoEnforcer:
+    """The driver `none`."""
+
+    version = None
+
+    def __init__(self, names: Names) -> None:
+        self._names = names
+
+    def enforce(self, wanted: Wanted) -> None:
+        pass
+
+    def repair(self, wanted: Wanted, uids: Collection[str] | None = None) -> Repairs:
+        return Repairs()
+
+    def attach(self, wanted: Wanted, uid: str, container_name: str, pid: int) -> str:
+        return self._names.container(wanted.pods[uid].pod, container_name)
+
+    def occupied(self, grant: PodGrant) -> bool:
+        return False
+
+    def empty(self, grant: PodGrant) -> None:
+        pass
+
+    def dismantle(self) -> None:
+        pass
+
+    def pod_path(self, pod: Pod) -> str:
+        return self._names.pod(pod)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,87 @@
+"""The one door to the kernel. Each method is one operation, and fails with OSError."""
+
+import fcntl
+import os
+import signal
+import stat
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from typing import Protocol
+
+# Paths stay strings: a pass over a full node opens thousands of them.
+# ruff: noqa: PTH101, PTH102, PTH105, PTH106, PTH108, PTH116, PTH123
+
+_PIDFDS_AT_ONCE = 256
+
+
+class Clock(Protocol):
+    """What waiting needs. The `time` module is one."""
+
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+class Files:
+    def read(self, path: str) -> str:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="surrogateescape")
+
+    def write(self, path: str, text: str) -> None:
+        # No O_CREAT: a missing file means that the cgroup or its controller is missing.
+        with open(os.open(path, os.O_WRONLY), "wb", buffering=0) as file:
+            file.write(text.encode())
+
+    def replace(self, path: str, text: str) -> None:
+        """Atomically change an ordinary file's text, keeping its mode and times."""
+        before, draft = os.stat(path), f"{path}.new"
+        try:
+            with open(draft, "w", encoding="utf-8") as file:
+                file.write(text)
+            os.chmod(draft, stat.S_IMODE(before.st_mode))
+            os.utime(draft, ns=(before.st_atime_ns, before.st_mtime_ns))
+            os.replace(draft, path)
+        except OSError:
+            with suppress(OSError):
+                os.unlink(draft)
+            raise
+
+    def mode(self, path: str) -> int:
+        return stat.S_IMODE(os.stat(path).st_mode)
+
+    def folders(self, path: str) -> list[str]:
+        if os.stat(path).st_nlink == 2:  # Most cgroups are leaves, with dozens of files to skip.
+            return []
+        with os.scandir(path) as entries:
+            return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+    def mkdir(self, path: str, mode: int) -> None:
+        os.mkdir(path, mode)
+
+    def rmdir(self, path: str) -> None:
+        os.rmdir(path)
+
+    def lock(self, path: str) -> ExitStack:
+        """Lock a folder until the result is closed, or raise BlockingIOError."""
+        with ExitStack() as stack:
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return stack.pop_all()
+
+    def kill(self, procs: str) -> None:
+        """Send SIGKILL to processes that a `cgroup.procs` file lists. Many need several calls."""
+        with ExitStack() as stack:
+            handles = {}
+            for pid in sorted(self._killable(procs))[:_PIDFDS_AT_ONCE]:
+                with suppress(ProcessLookupError):
+                    handles[pid] = os.pidfd_open(pid)
+                    stack.callback(os.close, handles[pid])
+            # A pid may have passed to a stranger before its handle was opened, so look again.
+            for pid in handles.keys() & self._killable(procs):
+                with suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(handles[pid], signal.SIGKILL)
+
+    def _killable(self, procs: str) -> Iterable[int]:
+        # A process in another pid namespace is listed as 0.
+        return set(map(int, self.read(procs).split())) - {0, os.getpid()}

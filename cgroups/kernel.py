@@ -1,0 +1,227 @@
+"""The enforcer for a real kernel: it works out which cgroups a change touches, and runs a pass.
+
+Nothing that was written is remembered, only which cgroups may be wrong. Those are read before
+they are written, so a change, its undoing and a repair are all the same pass.
+"""
+
+import errno
+import os
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from ..kube.pod import Pod, QosClass
+from .cgroupfs import Cgroupfs
+from .converge import Pass
+from .enforcer import Observer, Repair, Repairs
+from .errors import CgroupError
+from .files import Clock
+from .layout import Layout
+from .names import Names, parent_of
+from .survey import Survey
+from .values import Tree, Values
+from .wanted import PodGrant, Wanted
+
+_TRIES = 3
+
+
+@dataclass
+class _Doubt:
+    """What may differ from `Wanted`. It grows with each change, until a pass succeeds."""
+
+    node: bool = False
+    pool: bool = False
+    pods: dict[str, list[Pod]] = field(default_factory=dict)
+    """Each version of a pod whose cgroups may exist, by UID."""
+
+    def add_changes(self, before: Wanted | None, after: Wanted) -> None:
+        self.node |= before is None or before.node != after.node
+        self.pool |= before is None or before.pool != after.pool
+        old, new = before.pods if before else {}, after.pods
+        for these, those in ((old, new), (new, old)):
+            for uid, grant in these.items():
+                if those.get(uid) is not grant and grant.pod not in self.pods.setdefault(uid, []):
+                    self.pods[uid].append(grant.pod)
+
+
+class KernelEnforcer:
+    """See `Enforcer` for what each public method promises."""
+
+    def __init__(
+        self, driver: Cgroupfs, names: Names, clock: Clock, observe: Observer, *, standalone: bool
+    ) -> None:
+        self.version = driver.mounts.version
+        self._driver = driver
+        self._names = names
+        self._clock = clock
+        self._observe = observe
+        self._standalone = standalone
+        self._layout = Layout(names, self.version, standalone=standalone)
+        self._survey = Survey(driver, names, self._layout, standalone=standalone)
+        self._top = (*names.roots, names.kubepods, *names.tiers.values())
+        self._last: Wanted | None = None
+        self._doubt = _Doubt()
+        self._lock = ExitStack()
+        self._claim()
+
+    def enforce(self, wanted: Wanted) -> None:
+        doubt = self._doubt
+        doubt.add_changes(self._last, wanted)
+        if self._standalone and doubt.pods and not doubt.node:
+            doubt.node = not all(map(self._driver.exists, self._names.tiers.values()))
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                self._converge(self._pass(), wanted, doubt)
+                break
+            except CgroupError as error:
+                # On v1, a cgroup that a runtime made since the listing stops its parent shrinking.
+                if self._standalone or error.errno != errno.EBUSY or not tries_left:
+                    raise
+        self._last, self._doubt = wanted, _Doubt()
+
+    def repair(self, wanted: Wanted, uids: Collection[str] | None = None) -> Repairs:
+        errors: list[CgroupError] = []
+        run = Pass(self._driver, self._clock, self._observe, errors.append)
+        if uids is None:
+            self._doubt.add_changes(self._last, wanted)
+            doubt = _Doubt(node=True, pods=self._doubt.pods)
+        else:
+            doubt = _Doubt(pods={uid: [] for uid in uids})
+        with run.step():
+            self._converge(run, wanted, doubt, orphans=uids is None)
+            if uids is None:
+                # A pod that could not be repaired must not fail the admission of others, but no
+                # CPU may be granted while the pool is in doubt.
+                self._last, self._doubt = wanted, _Doubt(pool=bool(errors))
+        return Repairs(run.changed, errors)
+
+    def attach(self, wanted: Wanted, uid: str, container_name: str, pid: int) -> str:
+        grant = wanted.pods[uid]
+        path = self._names.container(grant.pod, container_name)
+        if not self._standalone:
+            raise CgroupError(f"cannot move process {pid}: beside a kubelet, the runtime does that")
+        # The kernel would take 0 to mean the daemon, and releasing the pod kills the process.
+        if pid <= 1 or pid == os.getpid():
+            raise CgroupError(f"cannot move process {pid} to {path}: it is not a workload")
+        values = self._layout.container(wanted, grant, container_name)
+        self._converge(self._pass(), wanted, _Doubt(pods={uid: []}))
+        self._driver.prepare(path, pid, values)
+        self._pass().run({path: values}, create=[path])
+        self._driver.attach(path, pid)
+        return path
+
+    def occupied(self, grant: PodGrant) -> bool:
+        return self._driver.occupied(self._names.pod(grant.pod))
+
+    def empty(self, grant: PodGrant) -> None:
+        if self._standalone:
+            self._driver.kill(self._names.pod(grant.pod))
+
+    def dismantle(self) -> None:
+        if not self._standalone:
+            return
+        self._claim()
+        self._last = None
+        self._driver.remove(self._names.kubepods)
+        for root in reversed(self._names.roots):
+            driver = self._driver
+            if driver.is_foreign(root) or driver.children(root) or driver.occupied(root):
+                break
+            driver.remove(root)
+
+    def pod_path(self, pod: Pod) -> str:
+        return self._names.pod(pod)
+
+    def close(self) -> None:
+        self._lock.close()
+        self._driver.close()
+
+    def _pass(self) -> Pass:
+        return Pass(self._driver, self._clock, self._observe)
+
+    def _converge(self, run: Pass, wanted: Wanted, doubt: _Doubt, *, orphans: bool = False) -> None:
+        if doubt.node:
+            self._check_online(wanted)
+            self._claim()
+        tree = self._top_in_doubt(wanted, doubt)
+        create = set(self._top) if doubt.node and self._standalone else set()
+        for uid, grant in wanted.pods.items():
+            with run.step():
+                if doubt.node or uid in doubt.pods:
+                    tree |= self._survey.pod(wanted, grant)
+                    create |= self._own_cgroups(grant.pod, self._driver.empty_containers)
+                elif doubt.pool and self._survey.follows_pool(grant.pod.qos):
+                    tree |= self._survey.pod(wanted, grant, cpus_only=True)
+        remove = self._departed(wanted, doubt)
+        if doubt.node or doubt.pool:
+            for path in self._survey.unknown_pods(wanted, everywhere=doubt.node):
+                with run.step():
+                    if orphans and self._is_orphan(path):
+                        remove.add(path)
+                    elif path not in remove:
+                        tree |= self._survey.unknown_pod(wanted, path)
+        run.run(tree, create, sorted(remove))
+        if doubt.node:
+            self._claim()
+        if doubt.node and self.version == 1:
+            for path, pid in self._driver.bring_back(tree):
+                run.changed.append(Repair(path, "process", f"{pid} outside", f"{pid} inside"))
+
+    def _top_in_doubt(self, wanted: Wanted, doubt: _Doubt) -> Tree:
+        if doubt.node:
+            return self._layout.top(wanted)
+        tree = self._layout.tier_cpus(wanted) if doubt.pool else {}
+        classes = {pod.qos for versions in doubt.pods.values() for pod in versions}
+        if self._standalone and QosClass.BURSTABLE in classes:
+            weight = self._layout.tier_weight(wanted, QosClass.BURSTABLE)
+            cpus = wanted.pool if doubt.pool else None
+            tree[self._names.tiers[QosClass.BURSTABLE]] = Values(cpus, limits=weight)
+        return tree
+
+    def _own_cgroups(self, pod: Pod, with_containers: bool = True) -> set[str]:
+        if not self._standalone:
+            return set()
+        containers = pod.containers if with_containers else ()
+        return {self._names.pod(pod), *(self._names.container(pod, c.name) for c in containers)}
+
+    def _departed(self, wanted: Wanted, doubt: _Doubt) -> set[str]:
+        """Return the cgroups of pods, or of containers, that are no longer wanted."""
+        gone: set[str] = set()
+        for uid, versions in doubt.pods.items():
+            kept = self._own_cgroups(wanted.pods[uid].pod) if uid in wanted.pods else set()
+            gone.update(path for pod in versions for path in self._own_cgroups(pod) - kept)
+        return {path for path in gone if parent_of(path) not in gone}
+
+    def _is_orphan(self, path: str) -> bool:
+        # Someone else's processes in kubepods may be a kubelet's pods. They are only confined.
+        driver = self._driver
+        return self._standalone and not (driver.is_foreign(path) and driver.occupied(path))
+
+    def _check_online(self, wanted: Wanted) -> None:
+        online = self._driver.knobs.online()
+        if lacking := wanted.node.online - online:
+            raise CgroupError(
+                f"the topology has CPUs {lacking}, but this kernel has only {online} online: "
+                "to try another machine's topology, use --cgroup-driver none"
+            )
+
+    def _claim(self) -> None:
+        """Standalone, make sure that kubepods, if it exists, is corelet's and this daemon's."""
+        if not self._standalone:
+            return
+        kubepods = self._names.kubepods
+        if self._driver.is_foreign(kubepods):
+            raise CgroupError(
+                f"corelet did not create the cgroup {kubepods}: if a kubelet runs here, "
+                "set corelet.mode to kubelet; otherwise choose another --cgroup-root"
+            )
+        self._lock.close()  # The folder may have been made anew since it was locked.
+        try:
+            self._lock = self._driver.lock(kubepods) or ExitStack()
+        except CgroupError as error:
+            if error.errno != errno.EWOULDBLOCK:
+                raise
+            raise CgroupError(
+                f"another corelet manages the cgroup {kubepods}: "
+                "stop it, or choose another --cgroup-root"
+            ) from None

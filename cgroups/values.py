@@ -1,0 +1,123 @@
+"""The settings of one cgroup, and the kubelet's conversions into them."""
+
+import math
+import mmap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Final
+
+from ..cpumanager.cpuset import CpuSet
+from .wanted import DEFAULT_PERIOD_US, NO_QUOTA
+
+UNLIMITED: Final = 2**63 - 1
+UNSET: Final = -1
+"""What a limit reads as on v2 while its controller is not enabled."""
+
+WEIGHT: Final = "cpu.weight"
+MEMORY: Final = "memory"
+PIDS: Final = "pids"
+
+_MIN_SHARES, _MAX_SHARES = 2, 262_144
+_MAX_PIDS = 4_194_304  # PID_MAX_LIMIT: pids.max takes nothing higher.
+
+
+@dataclass(frozen=True, slots=True)
+class Quota:
+    us: int
+    period_us: int
+    fleeting: bool = False
+    """The kernel has this quota, but systemd holds another and will put that one back."""
+
+    @classmethod
+    def of(cls, us: int, period_us: int) -> "Quota":
+        # The period means nothing without a quota, and systemd resets it.
+        return cls(us, DEFAULT_PERIOD_US if us == NO_QUOTA else period_us)
+
+    @property
+    def cpus(self) -> Fraction | float:
+        return math.inf if self.us == NO_QUOTA else Fraction(self.us, self.period_us)
+
+    def __str__(self) -> str:
+        text = f"{'max' if self.us == NO_QUOTA else self.us} {self.period_us}"
+        return f"{text}, unknown to systemd" if self.fleeting else text
+
+
+@dataclass(frozen=True, slots=True)
+class Values:
+    """Some of a cgroup's settings. Whatever is None or absent is left alone."""
+
+    cpus: CpuSet | None = None
+    quota: Quota | None = None
+    limits: Mapping[str, int] = field(default_factory=dict)
+    """By WEIGHT (shares on v1), MEMORY, PIDS or a `hugetlb` key."""
+    any_wider: bool = False
+    """The cpuset only has to cover `cpus`, as an empty one on v2 does by inheriting."""
+
+    def __bool__(self) -> bool:
+        return self.cpus is not None or self.quota is not None or bool(self.limits)
+
+    def differing_from(self, found: "Values") -> "Values":
+        """Keep the settings that `found` has too, but with another value."""
+        return Values(
+            None if found.cpus in (None, self.cpus) else self.cpus,
+            None if found.quota in (None, self.quota) else self.quota,
+            {
+                key: limit
+                for key, limit in self.limits.items()
+                if found.limits.get(key, limit) != limit
+            },
+        )
+
+    def described(self) -> Iterator[tuple[str, str]]:
+        """Yield each setting's name and value, for people."""
+        if self.cpus is not None:
+            yield "cpuset", str(self.cpus)
+        if self.quota is not None:
+            yield "cpu.quota", str(self.quota)
+        for key, limit in self.limits.items():
+            yield key, {UNLIMITED: "max", UNSET: "unset"}.get(limit, str(limit))
+
+
+Tree = dict[str, Values]
+"""Values by cgroup path."""
+
+
+def shares(milli: int) -> int:
+    return min(max(milli * 1024 // 1000, _MIN_SHARES), _MAX_SHARES)
+
+
+def pod_weight(milli: int, version: int) -> int:
+    """Convert a request as the kubelet does, for a pod and the levels above it."""
+    if version == 1:
+        return shares(milli)
+    return 1 + (shares(milli) - _MIN_SHARES) * 9999 // (_MAX_SHARES - _MIN_SHARES)
+
+
+def container_weight(milli: int, version: int) -> int:
+    """Convert a request as runc and crun do, on a curve that takes one CPU to the default, 100."""
+    if version == 1:
+        return shares(milli)
+    if shares(milli) in (_MIN_SHARES, _MAX_SHARES):
+        return pod_weight(milli, version)
+    log = math.log2(shares(milli))
+    return math.ceil(math.pow(10, (log * log + 125 * log) / 612 - 7 / 34))
+
+
+def memory_limit(size: int | None, page: int = mmap.PAGESIZE) -> int:
+    """Return the limit as it reads back: rounded down to pages, and near 2**63 for none."""
+    return UNLIMITED if size is None or size > 2**62 else size - size % page
+
+
+def pids_limit(count: int | None) -> int:
+    return count if count is not None and 0 < count <= _MAX_PIDS else UNLIMITED
+
+
+def hugetlb(page: int) -> str:
+    """Return the key for a page size in bytes, such as `hugetlb.2MB`."""
+    unit, shift = next(each for each in (("GB", 30), ("MB", 20), ("KB", 10)) if page >> each[1])
+    return f"hugetlb.{page >> shift}{unit}"
+
+
+def controller_of(key: str) -> str:
+    return key.partition(".")[0]

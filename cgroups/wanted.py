@@ -1,0 +1,87 @@
+"""What the daemon wants of the kernel, in terms of pods and CPUs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Final
+
+from ..cpumanager.cpuset import CpuSet
+from ..kube.pod import Pod
+from ..kube.resources import container_limit, declares_limit, effective_limits
+
+NO_QUOTA: Final = -1
+DEFAULT_PERIOD_US: Final = 100_000
+
+_MIN_QUOTA_US = 1000
+# 200,000 CPUs limit nothing, and a little more would overflow systemd's percentage.
+_MAX_LIMIT_MILLI = 200_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class PodGrant:
+    pod: Pod
+    cpus: Mapping[str, CpuSet]
+    """Exclusive CPUs by container name. Beside a kubelet, `pod.containers` may lack the name."""
+    container_ids: Mapping[str, str] = field(default_factory=dict)
+    """Beside a kubelet, the runtime's id for each container name."""
+    quota_lifted: bool = False
+    """The runtime is about to write a rounded container quota, which cgroup v1 refuses under an
+    exact pod quota. Meanwhile the pod has none, and its containers' are left to the runtime."""
+
+    @property
+    def held(self) -> CpuSet:
+        return CpuSet.union(self.cpus.values())
+
+
+@dataclass(frozen=True, slots=True)
+class NodeLimits:
+    """What all pods together may use, and the settings that apply to each. None is no limit."""
+
+    online: CpuSet
+    cpu_milli: int
+    memory: int | None = None
+    pids: int | None = None
+    hugepages: Mapping[int, int] = field(default_factory=dict)
+    """Bytes in all, by page size in bytes."""
+    pod_pids: int | None = None
+    cfs_quota: bool = True
+    cfs_period_us: int = DEFAULT_PERIOD_US
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    node: NodeLimits
+    pool: CpuSet
+    """Where containers without exclusive CPUs run. Never empty."""
+    pods: Mapping[str, PodGrant]
+    """By UID. A pod counts as unchanged for as long as it keeps the same PodGrant object."""
+
+
+def container_quota(node: NodeLimits, grant: PodGrant, container_name: str) -> int:
+    """Return the container's CPU quota in microseconds a period, or NO_QUOTA."""
+    container = next((c for c in grant.pod.containers if c.name == container_name), None)
+    if container is None or grant.cpus.get(container_name):
+        return NO_QUOTA
+    limit = container_limit(grant.pod, container, "cpu")
+    return _quota(node, limit.milli) if limit else NO_QUOTA
+
+
+def pod_quota(node: NodeLimits, grant: PodGrant) -> int:
+    """Return the pod's CPU quota. It has none if it holds CPUs: it would throttle them too."""
+    limit = pod_limit(grant.pod, "cpu")
+    return NO_QUOTA if limit is None or grant.held else _quota(node, limit)
+
+
+def pod_limit(pod: Pod, resource: str) -> int | None:
+    """Return the limit that binds the whole pod: millicores for `cpu`, otherwise bytes."""
+    # A pod inferred from its sandbox has no containers, which all "declare" vacuously.
+    declared = declares_limit(pod, resource) if pod.containers else pod.limits.get(resource)
+    if not declared:
+        return None
+    limit = effective_limits(pod)[resource]
+    return limit.milli if resource == "cpu" else limit.value
+
+
+def _quota(node: NodeLimits, milli: int) -> int:
+    if not node.cfs_quota:
+        return NO_QUOTA
+    return max(_MIN_QUOTA_US, min(milli, _MAX_LIMIT_MILLI) * node.cfs_period_us // 1000)
