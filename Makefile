@@ -3,16 +3,23 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PROTOS := $(patsubst %,src/corelet/%,$(wildcard proto/*/*.proto))
 PROTO_OUT ?= src
+PROFILE ?= 257-v2
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint proto clean
+.PHONY: demo test test-node kubernetes lint proto clean
 
 demo: $(VENV)/.test
 	examples/demo.sh
 
 test: $(VENV)/.test
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-node: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -P -m guest --profile $(PROFILE) test $(PYTEST_ARGS)
+
+kubernetes: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -P -m support.kubernetes_programs
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,104 @@
+"""One visit to a guest: the checkout installed, an API server within reach, and pytest run."""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+from support.apiserver import api_server
+from support.paths import REPOSITORY
+
+from . import checkout
+from .layout import API_PORT, CHECKOUT, ENVIRONMENT, KUBECONFIG, RESET_RECORD, RESUME_RECORD
+from .ssh import CONNECTION_LOST, connect
+
+SCOPE = "node-tests.scope"
+IN_CHECKOUT = (
+    *("env", f"--chdir={CHECKOUT}", "LANG=C.UTF-8", f"KUBECONFIG={KUBECONFIG}"),
+    f"PATH={ENVIRONMENT}/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+)
+
+
+class Session:
+    def __init__(self, guest, scratch, api):
+        self._guest, self._scratch, self._api = guest, scratch, api
+        self._root = checkout.stage(scratch, guest.machine.suite)
+
+    @contextmanager
+    def _connected(self):
+        forwards = [(API_PORT, urlsplit(self._api.url).port)] if self._api else []
+        with connect(self._guest, self._scratch, forwards) as ssh:
+            checkout.install(ssh, self._root, self._guest.machine.suite)
+            ssh.run("sync")  # A test may cut the power.
+            if self._api:
+                kubeconfig = replace(self._api, url=f"https://127.0.0.1:{API_PORT}").kubeconfig()
+                ssh.run("cp", "/dev/stdin", KUBECONFIG, input=kubeconfig.encode())
+            yield ssh
+
+    def shell(self, words):
+        """Run a command, or an interactive shell, and return its exit status."""
+        with self._connected() as ssh:
+            options = ["-t"] if sys.stdin.isatty() else []
+            return subprocess.call(ssh.command(*IN_CHECKOUT, *words or ["bash"], options=options))
+
+    def test(self, arguments):
+        """Run pytest, again after each reset that a test asks for, and return its exit status."""
+        status = None
+        while status in (None, CONNECTION_LOST):
+            with self._connected() as ssh:
+                if status is None:
+                    ssh.run("rm", "-f", RESET_RECORD)
+                    since = ssh.run("date", "+@%s", capture_output=True, text=True).stdout.strip()
+                elif ssh.run("mv", RESET_RECORD, RESUME_RECORD, check=False).returncode:
+                    print("The guest dropped the connection unasked.", file=sys.stderr)
+                    self._keep_logs(ssh, since)
+                    return 1
+                status = _pytest(ssh, arguments)
+                if status not in (0, CONNECTION_LOST):
+                    self._keep_logs(ssh, since)
+        return status
+
+    def _keep_logs(self, ssh, since):
+        with (log_folder(self._guest) / "journal.log").open("w") as file:
+            journal = ("journalctl", f"--since={since}", "--output=short-precise")
+            ssh.run(*journal, stdout=file, check=False)
+
+
+@contextmanager
+def session(guest, scratch):
+    with ExitStack() as stack:
+        api = stack.enter_context(api_server(scratch)) if guest.machine.suite.kubernetes else None
+        yield Session(guest, scratch, api)
+
+
+def log_folder(guest):
+    folder = REPOSITORY / "build" / "test-node" / guest.machine.profile
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def keep_host_logs(guest, scratch):
+    for log in (*guest.folder.glob("*.log"), *scratch.glob("*.log")):
+        shutil.copy(log, log_folder(guest))
+    print(f"The logs are in {log_folder(guest)}", file=sys.stderr)
+
+
+def _pytest(ssh, arguments):
+    command = [
+        # The scope lets an interrupted run be stopped as by Ctrl-C, so that fixtures clean up.
+        *("systemd-run", "--quiet", "--scope", "--collect", f"--unit={SCOPE}"),
+        *("--property=KillSignal=SIGINT", "--property=TimeoutStopSec=120", *IN_CHECKOUT),
+        *(f"CI={os.environ.get('CI', '')}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"),
+        *("python", "-P", "-u", "-m", "pytest", "-p", "pytest_timeout", "--timeout=900"),
+        *("-o", "testpaths=tests/node", *arguments),
+    ]
+    stop = ("sh", "-c", f"systemctl stop {SCOPE} 2>/dev/null")
+    ssh.run(*stop, check=False)
+    try:
+        return ssh.run(*command, check=False).returncode
+    except KeyboardInterrupt:
+        ssh.run(*stop, check=False)
+        raise

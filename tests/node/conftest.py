@@ -1,0 +1,21 @@
+"""These tests change the machine that they run on, so they run only in the test node."""
+
+import socket
+
+import pytest
+from guest.hard_reset import HardReset, resume
+
+
+def pytest_configure():
+    if socket.gethostname() != "test-node":
+        raise pytest.UsageError("tests/node runs inside the test node: use `make test-node`")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    resume(config, items)
+
+
+@pytest.fixture
+def hard_reset(request):
+    return HardReset(request)

@@ -1,0 +1,37 @@
+"""The real kubelet, API server, scheduler, kubectl and etcd, from conda-forge.
+
+`make kubernetes` installs them, and prints the folder that holds them.
+"""
+
+import shutil
+import subprocess
+
+from support.cache import cached, entry, is_complete
+from support.paths import unavailable
+
+VERSION = "1.34.3"
+PACKAGES = (*(f"kubernetes-{part}={VERSION}" for part in ("node", "server", "client")), "etcd")
+
+
+def install():
+    """Return the folder of the programs, after installing them in the cache if they are absent."""
+
+    def build(folder):
+        installer = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+        if installer is None:
+            raise RuntimeError("Kubernetes comes from conda-forge: install micromamba or conda")
+        create = [installer, "create", "--yes", "--quiet", "--prefix", folder / "env"]
+        subprocess.run([*create, "--override-channels", "-c", "conda-forge", *PACKAGES], check=True)
+
+    return cached("kubernetes", PACKAGES, build) / "env" / "bin"
+
+
+def find(name):
+    """Return the path of a program, from the cache or else PATH; skip the test if it is absent."""
+    folder = entry("kubernetes", PACKAGES)
+    path = shutil.which(name, path=folder / "env" / "bin") if is_complete(folder) else None
+    return path or shutil.which(name) or unavailable(f"{name} is absent: run `make kubernetes`")
+
+
+if __name__ == "__main__":
+    print(install())
