@@ -3,7 +3,9 @@
 The allocators use bare integers for sets of CPUs, because they sit on every admission's path.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
 from typing import Final
 
 from .cpuset import CpuSet
@@ -45,6 +47,8 @@ class Layout:
         self.caches: Final = [cpus.mask for cpus in caches.values()]
         self.nodes: Final = [cpus.mask for cpus in nodes.values()]
         self.node_ids: Final = list(nodes)
+        sizes = sorted((len(cpus) for cpus in nodes.values()), reverse=True)
+        self._capacities = list(accumulate(sizes))
         self.sockets: Final = [cpus.mask for cpus in sockets.values()]
         self.online: Final = sum(self.sockets)
         self.slow: Final = slow.mask
@@ -87,6 +91,10 @@ class Layout:
             (pattern, list(CpuSet(pattern)), leaders)
             for pattern, leaders in leaders_by_pattern.items()
         ]
+
+    def fewest_nodes(self, count: int) -> int:
+        """How many nodes `count` CPUs would need if all were free; every node, if too many."""
+        return min(bisect_left(self._capacities, count) + 1, len(self.nodes))
 
     def whole_cores(self, cpus: int) -> int:
         """Narrow `cpus` to the cores that are wholly among them."""

@@ -8,7 +8,7 @@ size instead, which is the same on even machines and hands out busy CPUs on othe
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from .layout import Layout, ranked
+from .layout import Layout, lowest, ranked
 
 
 def take_packed(
@@ -69,13 +69,13 @@ def _caches(layout: Layout, left: int, need: int) -> int:
         need -= taken.bit_count()
     if not need:
         return taken
-    cores_needed = -(-need // layout.threads)
     for cache in _ranked_caches(layout, left):
         here = cache & left & ~taken
         if here.bit_count() < need:
             continue
-        part = here & sum(islice(layout.cores(layout.touched_cores(here)), cores_needed))
-        if need % 2 and layout.threads > 1 and part.bit_count() > need:
+        threads = layout.core_of[lowest(here)].bit_count()
+        part = here & sum(islice(layout.cores(layout.touched_cores(here)), -(-need // threads)))
+        if need % 2 and threads > 1 and part.bit_count() > need:
             part ^= 1 << part.bit_length() - 1
         if part.bit_count() == need:
             return taken | part

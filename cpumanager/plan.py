@@ -1,62 +1,75 @@
-"""The pod plan: all of a pod's exclusive CPUs, chosen together and within its budget."""
+"""The pod plan: all of a pod's exclusive CPUs, chosen together and never beyond its budget.
+
+1. Sidecars and app containers are placed in spec order, just as the kubelet would place them.
+2. If the peak exceeds their sum, exactly the difference is taken, as near to them as possible.
+3. Each plain init container is placed inside the pod's CPUs, apart from the sidecars before it.
+
+If that leaves a container no legal place, a bounded search looks for another plan.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from ..kube.pod import Role
+from .backtrack import search
 from .cpuset import CpuSet
+from .explain import describe_free
 from .hints import ProviderHints
-from .packed import take_packed
-from .policy import Policy
+from .planner import Planner
+from .pools import Demand, Masks, Pools, budget
 from .refusal import PlacementError
-from .topology import Topology
 
-
-@dataclass(frozen=True, slots=True)
-class Pools:
-    topology: Topology
-    policy: Policy
-    reserved: CpuSet
-    free: CpuSet
-
-
-@dataclass(frozen=True, slots=True)
-class Demand:
-    name: str
-    count: int
-    role: Role = Role.APP
-
-
-def budget(demands: Sequence[Demand]) -> int:
-    steady = peak = 0
-    for demand in demands:
-        if demand.role is Role.INIT:
-            peak = max(peak, steady + demand.count)
-        else:
-            steady += demand.count
-    return max(steady, peak)
+__all__ = ["Demand", "Pools", "budget", "plan_pod"]
 
 
 def plan_pod(
     pools: Pools, demands: Sequence[Demand], hints: Sequence[ProviderHints] = ()
 ) -> dict[str, CpuSet]:
-    if pools.policy.name == "none":
+    """Give each demand its CPUs, or raise PlacementError."""
+    if pools.policy.name == "none" or not demands:
         return {}
-    layout, free, total = pools.topology.layout, pools.free.mask, budget(demands)
-    if total > len(pools.free):
-        raise PlacementError(
-            "Allocate failed due to not enough cpus available to satisfy request: "
-            f"requested={total}, available={len(pools.free)}, which is unexpected"
-        )
-    plan, held = {}, 0
-    for demand in demands:
-        if demand.role is not Role.INIT:
-            plan[demand.name] = take_packed(layout, free & ~held, demand.count)
-            held |= plan[demand.name]
-    held |= take_packed(layout, free & ~held, total - held.bit_count())
-    for demand in demands:
-        if demand.role is Role.INIT:
-            plan[demand.name] = take_packed(layout, held, demand.count)
-        else:
-            held &= ~plan[demand.name]
-    return {demand.name: CpuSet(plan[demand.name]) for demand in demands}
+    planner = Planner(pools, demands, hints)
+    try:
+        return planner.result(_plan(planner))
+    except PlacementError as refusal:
+        refusal.explanation += " " + describe_free(pools, hinted=bool(hints))
+        raise
+
+
+def _plan(planner: Planner) -> Masks:
+    for demand in planner.inits:
+        planner.check_cores(demand, 0, planner.free)
+    try:
+        plan, stray = _direct(planner)
+    except PlacementError:
+        # Where the kubelet's own placement applies, so does its refusal.
+        if (planner.inits or planner.allocator.mixes_widths) and (found := _rescue(planner)):
+            return found
+        raise
+    if stray is None:
+        return plan
+    if found := search(planner, {}, planner.free, aligned=True):
+        return found
+    if planner.policy.requires_alignment:
+        raise planner.misaligned(stray)
+    return plan
+
+
+def _direct(planner: Planner) -> tuple[Masks, Demand | None]:
+    """Take the three steps. Also returns an init container that they left unaligned, if any."""
+    free = planner.free
+    area = planner.hint(planner.whole, free) if planner.scope == "pod" else 0
+    plan: Masks = {}
+    for demand in planner.steady:
+        plan[demand.name] = planner.place(demand, free, area)
+        free &= ~plan[demand.name]
+    if not planner.inits:
+        return plan, None
+    if planner.policy.requires_alignment and planner.free.bit_count() < planner.whole.count:
+        raise planner.misaligned(planner.whole)  # As in the kubelet, a shortage is no hint.
+    return plan, planner.add_inits(plan, free, {}, area)
+
+
+def _rescue(planner: Planner) -> Masks | None:
+    found = search(planner, {}, planner.free, aligned=True)
+    if found or planner.policy.topology_policy != "best-effort":
+        return found
+    return search(planner, {}, planner.free, aligned=False)

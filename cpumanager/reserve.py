@@ -1,14 +1,20 @@
 """Choosing the reserved CPUs when the configuration gives only their number."""
 
+from dataclasses import replace
+
+from .allocator import Allocator
 from .cpuset import CpuSet
-from .packed import take_packed
 from .policy import Policy, PolicyError
 from .topology import Topology
 
 
 def pick_reserved(topology: Topology, policy: Policy, count: int) -> CpuSet:
+    """Pick as the kubelet does: from the whole machine, with the policy's options."""
     if count > len(topology.online):
         raise PolicyError(
             f"cannot reserve {count} CPUs: the machine has only {len(topology.online)} online"
         )
-    return CpuSet(take_packed(topology.layout, topology.online.mask, count))
+    layout = topology.layout
+    if len(layout.by_width) > 1:  # A reservation need not be whole cores.
+        policy = replace(policy, full_pcpus_only=False)
+    return CpuSet(Allocator(layout, policy).take(count, layout.online))

@@ -8,6 +8,7 @@ from typing import Final
 from ..kube.errors import InputError
 from .cpuset import NO_CPUS, CpuSet
 from .layout import Layout
+from .node_sets import NodeGraph
 
 Distances = Mapping[int, Mapping[int, int]]
 
@@ -110,6 +111,11 @@ class Topology:
             sockets=self.sockets,
             slow=self.slow,
         )
+
+    @cached_property
+    def node_graph(self) -> NodeGraph:
+        sockets = [self.cpus[min(cpus)].socket for cpus in self.nodes.values()]
+        return NodeGraph(sockets, [list(row.values()) for row in self.distances.values()])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Topology) and self._facts() == other._facts()

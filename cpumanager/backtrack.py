@@ -1,0 +1,107 @@
+"""A bounded search for a plan, for when the direct one leaves a container no legal place.
+
+Containers are placed one at a time. Each tries its preferred sets of nodes in turn, and in each
+takes first from the pod's CPUs that no rival uses. A branch ends when it would pass the budget.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Final
+
+from ..kube.pod import Role
+from .planner import Planner
+from .pools import Demand, Masks, rivals, union
+
+MOST_STEPS: Final = 2000
+
+
+def search(planner: Planner, fixed: Masks, available: int, *, aligned: bool) -> Masks | None:
+    """Add the containers that `fixed` lacks. Unless `aligned`, the topology policy is ignored."""
+    if planner.policy.full_pcpus_only:
+        available = planner.layout.whole_cores(available)
+    available |= union(fixed)
+    whole, scope = planner.whole, planner.scope if aligned else None
+    waiting = [demand for demand in planner.demands if demand.name not in fixed]
+    if available.bit_count() < whole.count or any(map(planner.splits_a_core, waiting)):
+        return None
+    if scope == "container" and not all(planner.preferred(d, available) for d in waiting):
+        return None
+    orders = _orders(waiting)
+    for order in orders:
+        walk = _Walk(planner, MOST_STEPS // len(orders), hinted=scope == "container")
+        areas: Iterable[int] = (available,)
+        if scope == "pod":
+            areas = planner.manager.all_preferred(whole.count, available, planner.providers(whole))
+        for area in areas:
+            if plan := walk.run(order, fixed, area & available):
+                return plan
+            if not walk.spend():
+                break
+    return None
+
+
+def _orders(demands: Sequence[Demand]) -> list[tuple[Demand, ...]]:
+    """Orders differ in who decides how a container that spans nodes is divided among them.
+
+    When each container sits in one node, sidecars first misses no plan: every later container
+    then takes a new CPU only if the pod has none in that node that it may use.
+    """
+    largest_first = sorted(demands, key=lambda demand: -demand.count)
+    lead = next((demand for demand in largest_first if demand.role is Role.INIT), None)
+    orders = (
+        tuple(sorted(largest_first, key=lambda demand: demand is not lead)),
+        tuple(sorted(largest_first, key=lambda demand: demand.role is not Role.SIDECAR)),
+        tuple(sorted(largest_first, key=lambda demand: demand.role is Role.INIT)),
+    )
+    return list(dict.fromkeys(orders))
+
+
+class _Walk:
+    def __init__(self, planner: Planner, steps: int, *, hinted: bool) -> None:
+        self._planner = planner
+        self._rivals = rivals(planner.demands)
+        self._steps = steps
+        self._hinted = hinted
+
+    def spend(self) -> bool:
+        self._steps -= 1
+        return self._steps >= 0
+
+    def run(self, order: Sequence[Demand], fixed: Masks, available: int) -> Masks | None:
+        stack = [self._moves(order[0], fixed, available)]
+        while stack and self._steps >= 0:
+            plan = next(stack[-1], None)
+            if plan is None:
+                stack.pop()
+            elif len(stack) == len(order):
+                return plan
+            else:
+                stack.append(self._moves(order[len(stack)], plan, available))
+        return None
+
+    def _moves(self, demand: Demand, plan: Masks, available: int) -> Iterator[Masks]:
+        planner = self._planner
+        held = reusable = union(plan)
+        for rival in self._rivals[demand.name]:
+            reusable &= ~plan.get(rival, 0)
+        available = available & ~held | reusable
+        least_reused = demand.count - (planner.whole.count - held.bit_count())
+        areas: Iterable[int] = (available,)
+        if self._hinted:
+            areas = planner.manager.all_preferred(
+                demand.count,
+                available,
+                planner.providers(demand),
+                reusable=reusable,
+                least_reused=least_reused,
+            )
+        for area in areas:
+            if not self.spend():
+                return
+            choices = planner.allocator.alternatives(
+                demand.count, area & reusable, area & available
+            )
+            for number, cpus in enumerate(choices):
+                if number and not self.spend():
+                    return
+                if (cpus & reusable).bit_count() >= least_reused:
+                    yield {**plan, demand.name: cpus}
