@@ -5,8 +5,9 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
+from ..systemd.clock import Clock, rounds
 from .errors import CgroupError
-from .files import Clock, Files
+from .files import Files
 from .knobs import Knobs
 from .mounts import VANISHED, Mounts, attempt, if_present
 from .names import ancestors_of, parent_of
@@ -80,7 +81,7 @@ class Cgroupfs:
 
     def kill(self, cgroup: str) -> None:
         """Kill every process in and below the cgroup, and wait until they are gone."""
-        for _ in self._rounds():
+        for _ in rounds(self._clock, _PATIENCE_S):
             occupied = list(self._occupied_folders(cgroup))
             if not occupied:
                 return
@@ -131,11 +132,11 @@ class Cgroupfs:
 
     def _rmdir(self, path: str) -> None:
         # A process leaves cgroup.procs a moment before it lets go of the cgroup.
-        for last in self._rounds():
+        for left in rounds(self._clock, _PATIENCE_S):
             try:
                 if_present(f"remove {path}", self._files.rmdir, path)
             except CgroupError as error:
-                if error.errno != errno.EBUSY or last:
+                if error.errno != errno.EBUSY or not left:
                     raise
             else:
                 return
@@ -172,12 +173,3 @@ class Cgroupfs:
                 raise
             return set()  # A threaded cgroup: its parent lists the processes.
         return set(map(int, (text or "").split()))
-
-    def _rounds(self) -> Iterator[bool]:
-        """Yield at growing intervals until patience runs out, saying whether it just has."""
-        deadline, pause = self._clock.monotonic() + _PATIENCE_S, 0.0005
-        while self._clock.monotonic() < deadline:
-            yield False
-            self._clock.sleep(pause)
-            pause = min(pause * 2, 0.05)
-        yield True

@@ -5,14 +5,15 @@ Loosen from the top down, then tighten from the bottom up. So no cgroup is ever 
 below it, which v1 insists on and v2 would punish with throttling or an OOM kill.
 """
 
+import errno
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from ..systemd.clock import Clock
 from .cgroupfs import Cgroupfs
 from .enforcer import Observer, Repair
 from .errors import CgroupError
-from .files import Clock
 from .mounts import VANISHED
 from .values import MEMORY, Tree, Values
 
@@ -63,7 +64,8 @@ class Pass:
         try:
             yield
         except CgroupError as error:
-            if self._on_error is None:
+            # After a time-out, each further step would only wait as long again.
+            if self._on_error is None or error.errno == errno.ETIMEDOUT:
                 raise
             self._on_error(error)
 

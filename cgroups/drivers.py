@@ -4,11 +4,14 @@ import time
 from pathlib import Path
 
 from ..kube.errors import InputError
+from ..systemd.bus import Bus
+from ..systemd.clock import Clock
 from .cgroupfs import Cgroupfs
 from .enforcer import Enforcer, NoEnforcer, Observer
-from .files import Clock, Files
+from .files import Files
 from .kernel import KernelEnforcer
 from .names import Names
+from .slices import Slices
 
 
 def default_driver() -> str:
@@ -22,6 +25,7 @@ def open_enforcer(
     standalone: bool,
     observe: Observer,
     files: Files | None = None,
+    bus: Bus | None = None,
     clock: Clock = time,
 ) -> Enforcer:
     """Open `cgroupfs`, `systemd` or `none` on a `cgroupRoot`. Nothing is written yet.
@@ -31,7 +35,10 @@ def open_enforcer(
     names = Names(root, systemd=driver == "systemd")
     if driver == "none":
         return NoEnforcer(names)
-    if driver != "cgroupfs":
+    if driver == "cgroupfs":
+        backend = Cgroupfs(files or Files(), clock)
+    elif driver == "systemd":
+        backend = Slices(files or Files(), clock, bus or Bus())
+    else:
         raise InputError(f"unknown cgroup driver {driver!r}: expected cgroupfs, systemd or none")
-    backend = Cgroupfs(files or Files(), clock)
     return KernelEnforcer(backend, names, clock, observe, standalone=standalone)

@@ -6,20 +6,11 @@ import signal
 import stat
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from typing import Protocol
 
 # Paths stay strings: a pass over a full node opens thousands of them.
 # ruff: noqa: PTH101, PTH102, PTH105, PTH106, PTH108, PTH116, PTH123
 
 _PIDFDS_AT_ONCE = 256
-
-
-class Clock(Protocol):
-    """What waiting needs. The `time` module is one."""
-
-    def monotonic(self) -> float: ...
-
-    def sleep(self, seconds: float, /) -> None: ...
 
 
 class Files:

@@ -11,11 +11,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from ..kube.pod import Pod, QosClass
+from ..systemd.clock import Clock
 from .cgroupfs import Cgroupfs
 from .converge import Pass
 from .enforcer import Observer, Repair, Repairs
 from .errors import CgroupError
-from .files import Clock
 from .layout import Layout
 from .names import Names, parent_of
 from .survey import Survey
@@ -62,7 +62,11 @@ class KernelEnforcer:
         self._last: Wanted | None = None
         self._doubt = _Doubt()
         self._lock = ExitStack()
-        self._claim()
+        try:
+            self._claim()
+        except CgroupError:
+            self.close()
+            raise
 
     def enforce(self, wanted: Wanted) -> None:
         doubt = self._doubt
@@ -87,8 +91,11 @@ class KernelEnforcer:
             doubt = _Doubt(node=True, pods=self._doubt.pods)
         else:
             doubt = _Doubt(pods={uid: [] for uid in uids})
-        with run.step():
+        try:
             self._converge(run, wanted, doubt, orphans=uids is None)
+        except CgroupError as error:
+            errors.append(error)
+        else:
             if uids is None:
                 # A pod that could not be repaired must not fail the admission of others, but no
                 # CPU may be granted while the pool is in doubt.

@@ -1,0 +1,164 @@
+"""The systemd driver: cgroups as transient slices and scopes.
+
+systemd rewrites a controller's files from the unit's properties whenever it sees fit, so whatever
+it manages is set as a property. It only logs a write that the kernel refuses, so the files are
+then read back, and written directly where they differ. That covers what it does not manage too.
+"""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ..systemd.bus import TIMEOUT, Bus, BusError
+from ..systemd.clock import Clock
+from ..systemd.manager import NO_SUCH_UNIT, Manager, Properties
+from .cgroupfs import Cgroupfs
+from .errors import CgroupError
+from .files import Files
+from .mounts import if_present
+from .names import leaf_of, parent_of
+from .units import INFINITY, per_second, properties_of, saved_rate, unit_of, with_rate
+from .values import Quota, Values
+
+_MARK = "corelet: "
+"""How the description of a unit that corelet made begins."""
+
+_TRANSIENT = "/run/systemd/transient"
+_QUOTA_DROP_IN = ".d/50-CPUQuota.conf"
+
+
+class Slices(Cgroupfs):
+    empty_containers = False
+
+    def __init__(self, files: Files, clock: Clock, bus: Bus) -> None:
+        super().__init__(files, clock)
+        if self.mounts.systemd is None:
+            raise CgroupError("systemd's cgroup hierarchy is not mounted: is systemd running?")
+        self._units = self.mounts.systemd
+        self._hierarchies = tuple(dict.fromkeys((self._units, *self.mounts.all)))
+        self._may_save = True
+        with _asking("use the systemd cgroup driver"):
+            self._manager = Manager(bus, clock)
+
+    def read(self, cgroup: str, like: Values) -> Values:
+        with _asking(f"read {cgroup}"):
+            self._manager.catch_up()
+        found = super().read(cgroup, like)
+        if found.quota and found.quota == like.quota and not self._is_saved(cgroup, found.quota):
+            return replace(found, quota=replace(found.quota, fleeting=True))
+        return found
+
+    def write(self, cgroup: str, changes: Values) -> None:
+        unit, properties = unit_of(cgroup), properties_of(changes, self.mounts.version)
+        # Setting a property of a slice that is gone would leave a drop-in behind.
+        if unit and properties and self._is_running(cgroup):
+            wording = ", ".join(f"{name} to {value!r}" for name, value in changes.described())
+            with _asking(f"set {wording} on {unit}", unless=NO_SUCH_UNIT):
+                self._manager.set_properties(unit, properties)
+            if changes.quota:
+                self._save(unit, changes.quota)
+            changes = changes.differing_from(self.knobs.read(cgroup, changes))
+        super().write(cgroup, changes)
+
+    def is_foreign(self, cgroup: str) -> bool:
+        unit = unit_of(cgroup)
+        if unit is None:
+            return True
+        if not self._is_running(cgroup):
+            return False
+        with _asking(f"read the description of {unit}"):
+            return not str(self._manager.unit_property(unit, "Description")).startswith(_MARK)
+
+    def create(self, cgroup: str) -> None:
+        if cgroup.endswith(".slice") and not self._is_running(cgroup):
+            self._start(cgroup, {})
+        if not self._is_running(cgroup):
+            raise CgroupError(f"cannot create {cgroup}: its unit has stopped")
+        self._make_folders(cgroup, self._hierarchies)
+
+    def remove(self, cgroup: str) -> None:
+        self.kill(cgroup)
+        unit = unit_of(cgroup)
+        if unit and (unit.endswith(".slice") or unit.startswith("corelet-")):
+            with _asking(f"stop {unit}"):
+                self._manager.stop(unit)
+        self._remove_folders(cgroup)
+
+    def prepare(self, cgroup: str, pid: int, values: Values) -> None:
+        if self.occupied(cgroup):
+            with _asking(f"move process {pid} to {leaf_of(cgroup)}"):
+                self._manager.attach(leaf_of(cgroup), pid)
+            return
+        scope: Properties = {
+            "Slice": ("s", leaf_of(parent_of(cgroup))),
+            "Delegate": ("b", True),
+            "PIDs": ("au", [pid]),
+            "TasksMax": ("t", INFINITY),  # The pod has the limit. A scope's default is lower.
+        }
+        self._start(cgroup, {**scope, **properties_of(values, self.mounts.version)})
+
+    def close(self) -> None:
+        self._manager.close()
+
+    def _is_running(self, cgroup: str) -> bool:
+        return self.knobs.mode(self._units, cgroup) is not None
+
+    def _start(self, cgroup: str, properties: Properties) -> None:
+        unit, parent = leaf_of(cgroup), parent_of(cgroup)
+        if not self._is_running(parent):
+            # systemd would start the parent itself, without corelet's mark or its limits.
+            raise CgroupError(f"cannot start {unit}: {parent} is missing")
+        common: Properties = {
+            "Description": ("s", f"{_MARK}{unit}"),
+            "DefaultDependencies": ("b", False),
+            "CollectMode": ("s", "inactive-or-failed"),
+            "CPUAccounting": ("b", True),
+            "MemoryAccounting": ("b", True),
+            "TasksAccounting": ("b", True),
+        }
+        with _asking(f"start {unit}"):
+            # There may be a scope whose end systemd has yet to notice, or a slice with no folder.
+            if self._manager.is_loaded(unit):
+                self._manager.stop(unit)
+            self._manager.start(unit, {**common, **properties})
+
+    def _is_saved(self, cgroup: str, quota: Quota) -> bool:
+        """Tell whether systemd would arrive at this quota after a reload, as far as can be seen."""
+        unit = unit_of(cgroup)
+        if unit is None or not self._may_save:
+            return True
+        for path in (f"{_TRANSIENT}/{unit}{_QUOTA_DROP_IN}", f"{_TRANSIENT}/{unit}"):
+            if (text := if_present(f"read {path}", self._files.read, path)) is not None:
+                return saved_rate(text) == per_second(quota)
+        return True
+
+    def _save(self, unit: str, quota: Quota) -> None:
+        """Correct the quota that systemd has just saved.
+
+        Before version 256 it saves a whole percentage, and a reload turns 417m into 410m
+        (systemd pull request 33171). It can read decimals, though. The file stays systemd's own:
+        the next change replaces it, and it goes when the unit does.
+        """
+        path, rate = f"{_TRANSIENT}/{unit}{_QUOTA_DROP_IN}", per_second(quota)
+        text = if_present(f"read {path}", self._files.read, path)
+        if text is None or saved_rate(text) == rate:
+            return
+        try:
+            if_present(
+                f"correct the quota in {path}", self._files.replace, path, with_rate(text, rate)
+            )
+        except CgroupError as error:
+            if error.errno not in (errno.EROFS, errno.EACCES):
+                raise
+            self._may_save = False  # The periodic pass will put the quota back after a reload.
+
+
+@contextmanager
+def _asking(what: str, unless: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except BusError as error:
+        if error.name != unless:
+            code = errno.ETIMEDOUT if error.name == TIMEOUT else None
+            raise CgroupError(f"cannot {what}: {error}", errno=code) from error
