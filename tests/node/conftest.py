@@ -3,7 +3,10 @@
 import socket
 
 import pytest
+
+from guest.cluster import clean_cluster
 from guest.hard_reset import HardReset, resume
+from guest.layout import KUBECONFIG
 
 
 def pytest_configure():
@@ -19,3 +22,15 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def hard_reset(request):
     return HardReset(request)
+
+
+@pytest.fixture(scope="session")
+def kubernetes():
+    if not KUBECONFIG.exists():
+        pytest.skip("only the profile 257-v2 has Kubernetes")
+
+
+@pytest.fixture
+def cluster(kubernetes):
+    with clean_cluster() as cluster:
+        yield cluster

@@ -3,9 +3,8 @@
 import os
 from pathlib import Path
 
-from guest.layout import ENVIRONMENT
-
 import corelet
+from guest.layout import ENVIRONMENT
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
