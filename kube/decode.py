@@ -24,7 +24,7 @@ _POD = Shape(
     ("apiVersion", "kind", "metadata", "spec", "status"),
     misplaced=("containers", "initContainers", "resources", "namespace"),
 )
-_METADATA = Shape(("name", "namespace", "uid", "labels", "annotations"))
+METADATA = Shape(("name", "namespace", "uid", "labels", "annotations"))
 _SPEC = Shape(
     ("containers", "initContainers", "overhead", "resources"),
     misplaced=("requests", "limits", "replicas", "namespace"),
@@ -64,7 +64,7 @@ def read_identity(top: Field, slips: Slips) -> tuple[str, str]:
     """Return any object's namespace and name."""
     slips.check(top, _POD)
     metadata = top["metadata"]
-    slips.check(metadata, _METADATA)
+    slips.check(metadata, METADATA)
     name, namespace = metadata["name"], metadata["namespace"]
     if not name.given and metadata["generateName"].given:
         raise name.error("a name is required; corelet does not make one from generateName")

@@ -49,8 +49,8 @@ def pod_level_resources(
             cause = f"{request} is below the {needed[name]} that the containers request"
             raise field["requests"][name].error(cause)
     _check_container_limits(field["limits"], limits, containers)
-    if len(containers) == 1 and not containers[0].requests:
-        field.warn("pod-level resources give no exclusive CPUs; indent them into the container?")
+    if [c.requests for c in containers if c.role is Role.APP] == [{}]:
+        field.warn("pod-level resources give no exclusive CPUs; are these the container's?")
     return requests, limits
 
 

@@ -11,7 +11,7 @@ from .fields import Field, Place
 from .limits import MAX_FILE_BYTES, MAX_NESTING, TOO_DEEP
 
 # Flow-style YAML opens with a brace too, but leaves its first key unquoted.
-_JSON_START = re.compile(r'[\s\[]*\{\s*["/]')
+_JSON_START = re.compile(r'[\s\[]*\{\s*["/]|\s*/[/*]')
 _JSON_TOKEN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[{}]')
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -87,6 +87,8 @@ def _json_documents(text: str, source: str) -> Iterator[tuple[Any, Place]]:
             value, end = _JSON.raw_decode(text, start)
         except json.JSONDecodeError as error:
             cause = f"invalid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
+            if text.startswith("/", error.pos):
+                cause += "; JSON has no comments"
             raise InputError(f"{source}:{error.lineno}: {cause}") from None
         except RecursionError:
             raise InputError(f"{source}:{line}: {TOO_DEEP}") from None

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
-from .decode import check_name, read_identity, read_pod, read_template
+from .decode import METADATA, check_name, read_identity, read_pod, read_template
 from .documents import read_documents
 from .fields import Field, near_miss
 from .limits import MAX_OBJECTS, MAX_REPLICAS
@@ -51,12 +51,14 @@ def _workload(top: Field, *, count: str | None, job: bool = False) -> Iterator[P
     spec = top["spec"]
     if job:
         slips.check(spec, Shape(("jobTemplate",), misplaced=_POD_FIELDS))
+        slips.check(spec["jobTemplate"], _TEMPLATE)
         spec = spec["jobTemplate"]["spec"]
     slips.check(top, _TOP)
     slips.check(spec, Shape(("template", count) if count else ("template",), _POD_FIELDS))
     if count != "replicas" and spec["replicas"].given:
         slips.report(spec["replicas"], "this kind has no replicas")
     slips.check(spec["template"], _TEMPLATE)
+    slips.check(spec["template"]["metadata"], METADATA)
     template = read_template(spec["template"], slips)
     replicas = spec[count].integer(0, MAX_REPLICAS) if count and spec[count].given else 1
     top["metadata"]["name"].parse(lambda name: check_name(f"{name}-{max(replicas - 1, 0)}"))
@@ -113,6 +115,8 @@ def _objects(top: Field, listed_kind: str = "", listed_version: str = "") -> Ite
 
 def _skip(top: Field, kind: str, group: str) -> None:
     """Pass over another kind, silently unless the user would expect it to count."""
+    if not (kind.isascii() and kind.replace("-", "").isalnum()):
+        raise top["kind"].error(f"invalid kind {kind[:80]!r}: expected ASCII letters and digits")
     names = (*(name for name, known in _KINDS.items() if known.group == group), "List")
     if not group and not kind.endswith("List") and (meant := near_miss(kind, names)):
         raise top["kind"].error(f"unknown kind {kind!r}; did you mean {meant}?")

@@ -21,6 +21,12 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\
 _QUOTED_INPUT = re.compile(
     r"""(?:(?<=character)|(?<=handle)|, but found) ['"].*['"]|:? 'utf-8'.*"""
 )
+_HINTS = {
+    r"(?m)^ *\t": "is the line indented with a tab?",
+    r"(?m)^ *```": "remove the Markdown fence",
+    "\N{NO-BREAK SPACE}": "there is a no-break space (U+00A0) nearby",
+    "{{": "is this an unrendered {{ template }}?",
+}
 
 
 class _Anchor(NamedTuple):
@@ -159,9 +165,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> InputE
     if error.problem_mark is None:
         return InputError(f"{source}: invalid YAML: {cause}")
     number, column = error.problem_mark.line + 1, error.problem_mark.column + 1
-    line = "".join(text.split("\n", number)[number - 1 : number])
-    if re.match(r" *\t", line):
-        cause = "the line is indented with a tab; use spaces"
-    elif "{{" in line:
-        cause += "; is this an unrendered {{ template }}?"
+    # The parser often notices a fault only on the line after it.
+    nearby = "\n".join(text.split("\n", number)[max(number - 2, 0) : number])
+    cause += next((f"; {hint}" for sign, hint in _HINTS.items() if re.search(sign, nearby)), "")
     return InputError(f"{source}:{number}: invalid YAML at column {column}: {cause}")
