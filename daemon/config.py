@@ -16,7 +16,7 @@ from typing import TypeVar
 from ..cpumanager.cpuset import CpuSet
 from ..cpumanager.policy import Policy, PolicyError
 from ..kube.errors import InputError
-from ..kube.fields import Field, Place, PlacedDict
+from ..kube.fields import Field, Place
 from ..kube.pod import ResourceList
 from ..kube.quantity import ZERO, Quantity
 from . import config_values as values
@@ -106,9 +106,12 @@ def load_config(paths: Sequence[Path]) -> Config:
     """Read files and drop-in folders, later ones winning, or raise InputError."""
     warnings: list[str] = []
     place = Place("the configuration")
-    top = Field(_merge_layers(read_layers(paths, warnings)), place, warnings)
+    layers = read_layers(paths, warnings)
+    for layer in layers:
+        check_names(layer, OWN_SETTINGS)
+    top = Field(merge(_eviction_default(layers) + layers), place, warnings)
     own = top["corelet"]
-    settings = Field(merge(top.value, own), place, warnings)
+    settings = Field(merge([top, own]), place, warnings)
 
     config = _read(Config, settings)
     standalone = config.mode is Mode.STANDALONE
@@ -129,17 +132,14 @@ def load_config(paths: Sequence[Path]) -> Config:
     return replace(config, policy=policy, kubelet=kubelet, warnings=tuple(dict.fromkeys(warnings)))
 
 
-def _merge_layers(layers: list[Field]) -> PlacedDict:
-    merged = PlacedDict()
-    for index, layer in enumerate(layers):
-        check_names(layer, OWN_SETTINGS)
-        # The kubelet fills in this default after its main file, so drop-ins merge with it.
-        flag = layer["mergeDefaultEvictionSettings"]
-        if index == 0 and (not layer["evictionHard"].given or (flag.given and flag.boolean())):
+def _eviction_default(layers: list[Field]) -> list[Field]:
+    """The kubelet fills this in as it reads its main file, so later files merge with it."""
+    for main in layers[:1]:
+        merges = main["mergeDefaultEvictionSettings"]
+        if not main["evictionHard"].given or (merges.given and merges.boolean()):
             default = {"evictionHard": {"memory.available": str(_EVICTION_MEMORY)}}
-            merged = merge(merged, Field(default, layer.place, layer.warnings))
-        merged = merge(merged, layer)
-    return merged
+            return [Field(default, main.place, main.warnings)]
+    return []
 
 
 def _read(declared: type[_Settings], document: Field) -> _Settings:

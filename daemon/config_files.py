@@ -1,6 +1,6 @@
 """Configuration files and drop-in folders, merged into one document as the kubelet merges them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..kube.documents import read_documents, read_file
@@ -17,21 +17,26 @@ def read_layers(paths: Sequence[Path], warnings: list[str]) -> list[Field]:
     return [layer for file in files for layer in _layers(file, warnings)]
 
 
-def merge(base: object, patch: Field) -> PlacedDict:
-    """Apply a JSON merge patch: mappings merge by key, null removes, and the rest replaces."""
+def merge(patches: Iterable[Field]) -> PlacedDict:
+    """Apply JSON merge patches: mappings merge by key, null removes, and the rest replaces."""
     merged = PlacedDict()
-    if isinstance(base, PlacedDict):
-        merged.update(base)
-        merged.places.update(base.places)
-    for key, field in patch.entries():
-        merged.places[key] = field.place
-        if not field.given:
-            merged.pop(key, None)
-        elif isinstance(field.value, dict):
-            merged[key] = merge(merged.get(key), field)
-        else:
-            merged[key] = field.value
+    for patch in patches:
+        _apply(patch, merged)
     return merged
+
+
+def _apply(patch: Field, target: PlacedDict) -> None:
+    for key, field in patch.entries():
+        target.places[key] = field.place
+        if not field.given:
+            if isinstance(removed := target.pop(key, None), dict) and removed:
+                field.warn("this is empty, so it removes all that was set under it before")
+        elif isinstance(field.value, dict):
+            if not isinstance(target.get(key), PlacedDict):
+                target[key] = PlacedDict()
+            _apply(field, target[key])
+        else:
+            target[key] = field.value
 
 
 def _files(path: Path, warnings: list[str]) -> list[Path]:

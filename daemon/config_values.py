@@ -16,6 +16,7 @@ from ..cpumanager.cpuset import CpuSet
 from ..kube.decode_resources import resource_amount
 from ..kube.fields import Field, near_miss
 from ..kube.pod import ResourceList
+from .kubelet_fields import KUBELET_FIELDS
 
 T = TypeVar("T")
 
@@ -53,7 +54,8 @@ def read_settings(declared: type[T], document: Field) -> T:
     for each in dataclasses.fields(declared):  # type: ignore[arg-type]
         if each.metadata:
             name, parser = each.metadata["setting"]
-            if document[name].given and (value := parser(document[name])) is not None:
+            field = document[name] if name in KUBELET_FIELDS else document["corelet"][name]
+            if field.given and (value := parser(field)) is not None:
                 values[each.name] = value
     return declared(**values)
 

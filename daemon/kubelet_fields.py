@@ -1,4 +1,4 @@
-"""The top-level names of KubeletConfiguration v1beta1, to tell a slip from another's setting."""
+"""The top-level names of KubeletConfiguration v1beta1, by which a misspelt one is known."""
 
 from typing import Final
 
