@@ -10,6 +10,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from ..cpumanager.cpuset import NO_CPUS
 from ..kube.pod import Pod, QosClass
 from ..systemd.clock import Clock
 from .cgroupfs import Cgroupfs
@@ -40,7 +41,11 @@ class _Doubt:
         old, new = before.pods if before else {}, after.pods
         for these, those in ((old, new), (new, old)):
             for uid, grant in these.items():
-                if those.get(uid) is not grant and grant.pod not in self.pods.setdefault(uid, []):
+                if (other := those.get(uid)) is grant:
+                    continue
+                # CPUs can pass from one pod to another and leave the pool as it was.
+                self.pool |= grant.held != (other.held if other else NO_CPUS)
+                if grant.pod not in self.pods.setdefault(uid, []):
                     self.pods[uid].append(grant.pod)
 
 

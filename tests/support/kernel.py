@@ -23,8 +23,8 @@ class CgroupView:
     """Reads cgroups by their path below the mount, on v1 or v2. None means no limit."""
 
     def __init__(self, read=lambda path: Path(path).read_text(), is_dir=os.path.isdir):
-        self._read, self._is_dir = read, is_dir
-        self.version = 1 if is_dir(f"{MOUNT}/cpuset") else 2
+        self._read, self.is_dir = read, is_dir
+        self.version = 1 if is_dir(f"{MOUNT}/cpu") else 2
 
     def folder(self, controller, cgroup):
         return f"{MOUNT}/{controller}{cgroup}" if self.version == 1 else MOUNT + cgroup
@@ -35,7 +35,7 @@ class CgroupView:
 
     def exists(self, cgroup):
         """Tell whether any hierarchy has the cgroup."""
-        return any(self._is_dir(self.folder(each, cgroup)) for each in V1_CONTROLLERS)
+        return any(self.is_dir(self.folder(each, cgroup)) for each in V1_CONTROLLERS)
 
     def cpus(self, cgroup):
         """Return the effective cpuset, as text."""
