@@ -91,7 +91,11 @@ def read_template(template: Field, slips: Slips) -> Pod:
         labels=metadata["labels"].texts(),
         annotations={field.name: field.text() for field in ours},
     )
-    return replace(pod, qos=qos_class(pod))
+    qos = qos_class(pod)
+    if spec["resources"].given and not (requests or limits) and qos is not QosClass.BEST_EFFORT:
+        spec["resources"].warn("even empty, this alone decides the class, which is BestEffort")
+        return pod
+    return replace(pod, qos=qos)
 
 
 def check_name(text: str) -> str:

@@ -77,8 +77,8 @@ def test_pod_level_requests_default_to_the_containers_then_to_the_limit():
     assert built.qos is QosClass.BURSTABLE
 
 
-def test_empty_pod_level_resources_are_none():
-    assert decode({"limits": {"cpu": 1, "memory": "1Gi"}}, resources={}).qos is QosClass.GUARANTEED
+def test_empty_pod_level_resources_hide_the_containers_from_the_class():
+    assert decode({"limits": {"cpu": 1, "memory": "1Gi"}}, resources={}).qos is QosClass.BEST_EFFORT
 
 
 def test_only_corelet_annotations_are_kept():
