@@ -1,0 +1,39 @@
+"""The ways in which running pods are outside the promises, which only bind new grants."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from ..cpumanager.cpuset import NO_CPUS, CpuSet
+from .entry import Entry
+
+
+class Kind(StrEnum):
+    RESERVED = "Reserved"
+    OVERLAP = "Overlap"
+    SHORT = "Short"
+    UNPINNED = "Unpinned"
+
+
+@dataclass(frozen=True)
+class Conflict:
+    kind: Kind
+    entry: Entry
+    cpus: CpuSet
+    message: str
+
+
+def conflicts(live: Collection[Entry], reserved: CpuSet) -> Iterator[Conflict]:
+    seen = twice = NO_CPUS
+    for entry in live:
+        twice |= seen & entry.held
+        seen |= entry.held
+    for entry in live:
+        if cpus := entry.held & reserved:
+            yield Conflict(Kind.RESERVED, entry, cpus, f"holds reserved CPUs {cpus}")
+        if cpus := entry.held & twice:
+            yield Conflict(Kind.OVERLAP, entry, cpus, f"holds CPUs {cpus}, as another pod does")
+        for demand in entry.unmet:
+            cpus = entry.cpus.get(demand.name, NO_CPUS)
+            message = f"container {demand.name} has {len(cpus)} of its {demand.count} CPUs"
+            yield Conflict(Kind.SHORT if cpus else Kind.UNPINNED, entry, cpus, message)

@@ -1,0 +1,111 @@
+"""The decide step: pure functions from a ledger and a request to a new ledger, or a Refusal."""
+
+from collections.abc import Callable
+
+from ..cpumanager.cpuset import CpuSet
+from ..cpumanager.hints import ProviderHints
+from ..kube.pod import Pod
+from .entry import Entry, Origin, Owner, Phase
+from .fit import check_fit
+from .healing import heal, make_do
+from .ledger import Ledger
+from .placing import place
+from .refusal import Refusal
+
+Change = Callable[[Ledger], Ledger]
+
+
+def decide(ledger: Ledger, change: Change) -> Ledger:
+    """Make a change. Running pods that lack CPUs get the first of any that it frees."""
+    return heal(change(ledger))
+
+
+def admit(
+    ledger: Ledger, pod: Pod, *, hints: tuple[ProviderHints, ...] = (), owner: Owner | None = None
+) -> Ledger:
+    """Admit a new pod, update a known one, or release one that has finished."""
+    check_standalone(ledger)
+    if pod.finished:
+        return ledger.without(pod.uid)
+    known = ledger.entries.get(pod.uid)
+    if known is None or not known.live:
+        return arrive(ledger, Entry(pod, hints=hints, owner=owner))
+    check_active(known)
+    entry = known.with_(pod=pod, hints=hints or known.hints, owner=owner or known.owner)
+    if known.origin is not Origin.SPEC:
+        _check_name(ledger, pod)
+        return ledger.put(make_do(ledger, entry.with_(origin=Origin.SPEC)))
+    _check_resizable(known.pod, pod)
+    return update(ledger, entry)
+
+
+def remove(ledger: Ledger, uid: str) -> Ledger:
+    check_standalone(ledger)
+    return ledger.without(uid)
+
+
+def arrive(ledger: Ledger, entry: Entry) -> Ledger:
+    """Admit an entry that holds nothing now. A dormant one gets its CPUs again if all are free."""
+    _check_name(ledger, entry.pod)
+    entry = entry.with_(shares_only=not ledger.settings.pins)
+    dormant = ledger.entries.get(entry.pod.uid)
+    keep = dormant.cpus if dormant and entry.demands else {}
+    if not CpuSet.union(keep.values()) <= ledger.free:
+        keep = {}
+    if entry.origin is Origin.SPEC:
+        keep = place(ledger, entry, keep=keep)
+    return _checked_put(ledger, entry.with_(cpus=keep))
+
+
+def update(ledger: Ledger, entry: Entry) -> Ledger:
+    """Replace a live entry, and resize its CPUs in place if its containers ask for others."""
+    known = ledger.entries[entry.pod.uid]
+    if entry is known:
+        return ledger
+    if entry.demands != known.demands:
+        entry = entry.with_(shares_only=not ledger.settings.pins)
+        entry = entry.with_(cpus=place(ledger, entry))
+    return _checked_put(ledger, entry)
+
+
+def check_standalone(ledger: Ledger) -> None:
+    if not ledger.settings.standalone:
+        raise Refusal(
+            "KubeletMode", "This node's pods are started and removed by its kubelet. Use kubectl."
+        )
+
+
+def check_active(entry: Entry) -> None:
+    if entry.phase is Phase.RELEASING:
+        raise Refusal("Terminating", f"Pod {entry.label} is being removed. Try again when it is.")
+
+
+def _checked_put(ledger: Ledger, entry: Entry) -> Ledger:
+    # Beside a kubelet, the scheduler and the kubelet have made these checks already.
+    if ledger.settings.standalone:
+        check_fit(ledger, entry)
+    return ledger.put(entry)
+
+
+def _check_name(ledger: Ledger, pod: Pod) -> None:
+    # A kubelet may start a pod while a force-deleted one of the same name is still stopping.
+    holder = ledger.named(pod.namespace, pod.name)
+    if ledger.settings.standalone and holder is not None and holder.pod.uid != pod.uid:
+        raise Refusal(
+            "AlreadyExists", f"Pod {pod.key} is running with UID {holder.pod.uid}. Delete it first."
+        )
+
+
+def _check_resizable(old: Pod, new: Pod) -> None:
+    if old.key != new.key:
+        raise Refusal("AlreadyExists", f"UID {old.uid} belongs to pod {old.key}.")
+    if old.qos is not new.qos:
+        raise Refusal(
+            "Infeasible", f"A resize cannot change the QoS class, here from {old.qos} to {new.qos}."
+        )
+    if [(c.name, c.role) for c in old.containers] != [(c.name, c.role) for c in new.containers]:
+        raise Refusal(
+            "Infeasible",
+            f"The containers of running pod {old.key} cannot be added, removed or reordered. "
+            "Delete the pod first.",
+        )

@@ -1,0 +1,51 @@
+"""Choosing an entry's CPUs from what the ledger leaves."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..cpumanager.cpuset import CpuSet
+from ..cpumanager.plan import Demand, Pools, plan_pod
+from ..cpumanager.policy import Policy
+from ..cpumanager.refusal import PlacementError
+from ..cpumanager.resize import repair_pod, resize_pod
+from .entry import Entry
+from .ledger import Ledger
+from .refusal import Refusal
+
+
+def place(
+    ledger: Ledger,
+    entry: Entry,
+    *,
+    demands: Sequence[Demand] | None = None,
+    keep: Mapping[str, CpuSet] | None = None,
+    relaxed: bool = False,
+) -> dict[str, CpuSet]:
+    """Return CPUs for `demands`, or refuse. Containers stay on the CPUs in `keep` where they can.
+
+    Both default to the entry's own. If `relaxed`, only a plain shortage refuses.
+    """
+    demands = entry.demands if demands is None else demands
+    keep = entry.cpus if keep is None else keep
+    if not demands:
+        return {}
+    settings = ledger.settings
+    policy = settings.policy if settings.pins else Policy()  # For pods from before policy none.
+    reserved = settings.reserved & settings.topology.online
+    for free in _choices(ledger, entry, ledger.free - CpuSet.union(keep.values())):
+        pools = Pools(settings.topology, policy, reserved, free)
+        try:
+            if not keep and not relaxed:
+                return plan_pod(pools, demands, entry.hints)
+            return (repair_pod if relaxed else resize_pod)(pools, keep, demands, entry.hints)
+        except PlacementError as error:
+            refusal = Refusal(error.reason, f"{error.message}. {error.explanation}")
+    raise refusal
+
+
+def _choices(ledger: Ledger, entry: Entry, free: CpuSet) -> Iterator[CpuSet]:
+    """Yield the sets of CPUs to try in turn."""
+    others = ledger.awaited_uids - {entry.pod.uid}
+    awaited = CpuSet.union(cpus for uid in others for cpus in ledger.entries[uid].cpus.values())
+    if awaited & free:
+        yield free - awaited
+    yield free

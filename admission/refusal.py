@@ -1,0 +1,14 @@
+"""The answer to a request that is well formed but cannot be granted."""
+
+
+class Refusal(Exception):
+    """`reason` is the kubelet's where it has one, and always one of a fixed set of words."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message
+
+
+class NotFound(LookupError):
+    """The request is about a pod or container that the ledger does not have."""

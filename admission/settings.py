@@ -1,0 +1,46 @@
+"""What the configuration and the machine together allow."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..cpumanager.cpuset import CpuSet
+from ..cpumanager.policy import Policy
+from ..cpumanager.topology import Topology
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allocatable:
+    """What all pods together may request. None is not known, and so not checked."""
+
+    cpu_milli: int
+    memory: int | None = None
+    pods: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Enforcement:
+    """The figures that only cgroups need. The first four limit `kubepods`."""
+
+    cpu_milli: int
+    memory: int | None = None
+    pids: int | None = None
+    hugepages: Mapping[int, int] = field(default_factory=dict)
+    pod_pids: int | None = None
+    cfs_quota: bool = True
+    cfs_period_us: int = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    topology: Topology
+    policy: Policy
+    reserved: CpuSet
+    """May name CPUs that have gone offline since they were reserved."""
+    allocatable: Allocatable
+    enforcement: Enforcement
+    standalone: bool = True
+
+    @property
+    def pins(self) -> bool:
+        """Whether new pods get exclusive CPUs."""
+        return self.policy.name == "static"

@@ -1,0 +1,77 @@
+"""Catching up with everything that a runtime has, after either side has been away."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..cpumanager.cpuset import NO_CPUS, CpuSet
+from .entry import Entry, Origin, Phase
+from .healing import make_do
+from .inferred import within_budget
+from .ledger import Ledger
+from .lifecycle import stop_sandbox
+from .reports import (
+    ContainerReport,
+    SandboxReport,
+    with_resources,
+    with_sandbox,
+    with_totals_raised,
+)
+
+
+def synchronize(
+    ledger: Ledger, sandboxes: Sequence[SandboxReport], containers: Sequence[ContainerReport]
+) -> Ledger:
+    """Never refuses. A pod that cannot have its CPUs yet is a conflict until it can."""
+    ledger = _retire_all_but(ledger, {sandbox.pod.uid for sandbox in sandboxes})
+    by_pod = defaultdict(list)
+    for container in containers:
+        by_pod[container.pod_uid].append(container)
+
+    # Every pinned container claims its own CPUs before any pod is placed, so that none must move.
+    changed = []
+    for sandbox in sandboxes:
+        known = ledger.entries.get(sandbox.pod.uid)
+        if known is None or known.phase is not Phase.RELEASING:
+            entry = _adopt(ledger, known, sandbox, by_pod[sandbox.pod.uid])
+            if entry != known:
+                ledger = ledger.put(entry)
+                changed.append(sandbox.pod.uid)
+    for uid in changed:
+        ledger = ledger.put(make_do(ledger, ledger.entries[uid]))
+    return ledger
+
+
+def _retire_all_but(ledger: Ledger, running: set[str]) -> Ledger:
+    for uid, entry in ledger.entries.items():
+        started_by_runtime = entry.sandbox_id or not ledger.settings.standalone
+        if uid not in running and started_by_runtime and not entry.awaited:
+            # One that was dormant already has had its time to come back.
+            ledger = stop_sandbox(ledger, uid, "", removed=not entry.live)
+    return ledger
+
+
+def _adopt(
+    ledger: Ledger, known: Entry | None, sandbox: SandboxReport, reports: list[ContainerReport]
+) -> Entry:
+    running = [report for report in reports if not report.exited]
+    entry = with_sandbox(known, sandbox).with_(container_ids={r.name: r.id for r in running})
+    if known is None or not known.live:
+        entry = entry.with_(shares_only=not ledger.settings.pins)
+    for report in running:
+        entry = with_resources(entry, report)
+
+    cpus = dict(entry.cpus)
+    due = {demand.name: demand.count for demand in entry.demands}
+    in_use = CpuSet.union(cpus.get(report.name, NO_CPUS) for report in running)
+    for report in running:
+        if report.name not in due:
+            cpus.pop(report.name, None)
+        elif (
+            report.name not in cpus
+            and len(report.cpuset) == due[report.name]
+            and report.cpuset <= (ledger.free | entry.held) - in_use
+        ):
+            cpus[report.name] = report.cpuset
+            in_use |= report.cpuset
+    entry = entry.with_(cpus=cpus)
+    return within_budget(with_totals_raised(entry)) if entry.origin is Origin.INFERRED else entry
