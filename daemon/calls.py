@@ -1,0 +1,110 @@
+"""What every gRPC call has in common: reaching the writer, and turning errors into statuses."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from typing import TypeVar
+
+import grpc
+import structlog
+
+from ..admission.decide import Change
+from ..admission.entry import Entry
+from ..admission.ledger import Ledger
+from ..admission.refusal import NotFound, Refusal
+from ..cgroups.enforcer import Enforcer
+from ..cgroups.errors import CgroupError
+from ..kube.errors import InputError
+from ..state.errors import SaveError
+from .engine import Engine, Request
+from .journal import Journal
+from .metrics import Metrics
+from .writer import Writer
+
+_Self = TypeVar("_Self")
+_Request = TypeVar("_Request")
+_T = TypeVar("_T")
+_log = structlog.get_logger()
+
+_STATUSES: dict[type[Exception], grpc.StatusCode] = {
+    InputError: grpc.StatusCode.INVALID_ARGUMENT,
+    NotFound: grpc.StatusCode.NOT_FOUND,
+    Refusal: grpc.StatusCode.FAILED_PRECONDITION,  # From a call whose reply has no place for one.
+    CancelledError: grpc.StatusCode.CANCELLED,
+}
+
+_MAX_DETAILS = 2000  # They travel percent-encoded in a header, which clients limit to 8 kB.
+
+
+def rpc(
+    method: Callable[[_Self, _Request, grpc.ServicerContext], _T],
+) -> Callable[[_Self, _Request, grpc.ServicerContext], _T]:
+    @functools.wraps(method)
+    def call(self: _Self, request: _Request, context: grpc.ServicerContext) -> _T:
+        try:
+            return method(self, request, context)
+        except tuple(_STATUSES) as error:
+            code = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+            details = str(error)
+        except (SaveError, CgroupError) as error:
+            _log.error("failed", operation=method.__name__, cause=str(error))
+            code, details = grpc.StatusCode.INTERNAL, str(error)
+        except Exception as error:
+            _log.exception("failed", operation=method.__name__)
+            code, details = grpc.StatusCode.INTERNAL, f"a fault in corelet: {error!r}"
+        return context.abort(code, details.encode()[:_MAX_DETAILS].decode(errors="ignore"))
+
+    return call
+
+
+class Calls:
+    """The base of each group of calls."""
+
+    def __init__(
+        self, engine: Engine, writer: Writer, enforcer: Enforcer, journal: Journal, metrics: Metrics
+    ) -> None:
+        self._engine = engine
+        self._writer = writer
+        self._path = enforcer.pod_path
+        self._journal = journal
+        self._metrics = metrics
+
+    def _change(
+        self, context: grpc.ServicerContext, change: Change, *, is_fact: bool = False
+    ) -> Ledger:
+        return wait_for(context, self._writer.submit(Request(change, is_fact)))
+
+    def _admit(
+        self, context: grpc.ServicerContext, asking: Entry, change: Change
+    ) -> tuple[Ledger, Refusal | None]:
+        """Make a change that may be refused. Return the ledger as it left it, and any refusal."""
+
+        def timed(ledger: Ledger) -> Ledger:
+            started = time.perf_counter()
+            try:
+                return change(ledger)
+            finally:
+                self._metrics.decide_ms.observe(1000 * (time.perf_counter() - started))
+
+        refusal = None
+        with self._metrics.admission_seconds.time():
+            try:
+                ledger = self._change(context, timed)
+            except Refusal as error:
+                ledger, refusal = self._engine.ledger, error
+        self._journal.asked(asking, ledger.settings, refusal)
+        return ledger, refusal
+
+
+def wait_for(context: grpc.ServicerContext, future: Future[_T]) -> _T:
+    """Wait for the writer. If the caller gives up first, work that has not begun is dropped."""
+    over = threading.Event()
+    future.add_done_callback(lambda _: over.set())
+    if context.add_callback(over.set):
+        over.wait()
+    if not future.done():
+        future.cancel()
+        raise CancelledError("the caller has gone")
+    return future.result()

@@ -1,0 +1,48 @@
+"""Whether the daemon is well, and if not, why."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Final
+
+import grpc
+from grpc_health.v1 import health, health_pb2
+
+from ..proto.v1 import resource_manager_pb2 as api
+from .engine import Engine
+from .writer import Writer
+
+SERVICE: Final = api.DESCRIPTOR.services_by_name["ResourceManager"].full_name
+
+STALL_SECONDS: Final = 20
+
+
+class Health(health.HealthServicer):
+    """Also the standard gRPC health service."""
+
+    def __init__(self, engine: Engine, writer: Writer) -> None:
+        super().__init__()
+        self._writer = writer
+        self._serving: bool | None = None
+        self.sources: list[Callable[[], Iterable[str]]] = [
+            self.stalls,
+            lambda: engine.problems.values(),
+        ]
+
+    def stalls(self) -> list[str]:
+        seconds = self._writer.busy_for()
+        return [f"the writer has been stuck for {seconds:.0f} s"] if seconds > STALL_SECONDS else []
+
+    def problems(self) -> list[str]:
+        return [problem for source in self.sources for problem in source()]
+
+    def refresh(self) -> None:
+        """Tell those who watch the gRPC health service of any change."""
+        serving = not self.problems()
+        if serving != self._serving:
+            self._serving = serving
+            statuses = health_pb2.HealthCheckResponse
+            for service in (health.OVERALL_HEALTH, SERVICE):
+                self.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    def Check(self, request: Any, context: grpc.ServicerContext) -> Any:
+        self.refresh()
+        return super().Check(request, context)

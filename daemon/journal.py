@@ -1,0 +1,133 @@
+"""What the daemon says of its work: one log line for each decision, and the counts to match."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import structlog
+
+from ..admission.entry import Entry
+from ..admission.ledger import Ledger
+from ..admission.refusal import Refusal
+from ..admission.settings import Settings
+from ..cgroups.enforcer import Repairs
+from ..cpumanager.cpuset import NO_CPUS, CpuSet
+from ..kube.pod import Role
+from .metrics import Metrics
+
+_log = structlog.get_logger()
+
+_PLACEMENT_REASONS = ("UnexpectedAdmissionError", "TopologyAffinityError", "SMTAlignmentError")
+
+
+class Journal:
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+
+    def changed(self, before: Ledger, after: Ledger) -> None:
+        for old, new in after.changes_since(before):
+            entry = new or old
+            if entry is None or (event := _event(old, new)) is None:
+                continue
+            cpus = {name: str(cpus) for name, cpus in entry.cpus.items()}
+            _log.info(
+                event,
+                pod=entry.label,
+                uid=entry.pod.uid,
+                qos=entry.pod.qos.value,
+                cpus=cpus,
+                pool=str(after.pool),
+            )
+            if new is not None:
+                self._count_grants(old, new, after.settings)
+
+    def asked(self, entry: Entry, settings: Settings, refusal: Refusal | None) -> None:
+        """Record a request for admission. `changed` has logged it, unless it was refused."""
+        metrics = self._metrics
+        containers = len(entry.demands) if settings.pins else 0
+        metrics.admission_requests.inc()
+        metrics.pinning_requests.inc(containers)
+        if refusal is None:
+            return
+        _log.warning(
+            "refused",
+            pod=entry.label,
+            uid=entry.pod.uid,
+            reason=refusal.reason,
+            message=refusal.message,
+        )
+        metrics.rejections.labels(refusal.reason).inc()
+        if refusal.reason not in _PLACEMENT_REASONS:
+            return
+        policy = settings.policy
+        metrics.pinning_errors.inc()
+        if policy.topology_policy != "none":
+            metrics.admission_errors.inc()
+        if refusal.reason == "SMTAlignmentError":
+            metrics.misaligned.inc("container", "physical_cpu")
+        if (
+            refusal.reason == "TopologyAffinityError"
+            and policy.topology_policy == "single-numa-node"
+        ):
+            metrics.misaligned.inc(policy.scope, "numa_node")
+
+    def repaired(self, repairs: Repairs) -> None:
+        for repair in repairs.fixed:
+            _log.warning(
+                "drift repaired",
+                cgroup=repair.cgroup,
+                setting=repair.setting,
+                found=repair.found,
+                wanted=repair.wanted,
+            )
+            self._metrics.drift_repairs.labels(repair.setting).inc()
+
+    def problem(self, subject: str, error: Exception | None) -> None:
+        if error is None:
+            _log.info("problem cleared", subject=subject)
+        else:
+            _log.error("problem", subject=subject, cause=str(error))
+
+    def failed(self, operation: str, error: Exception) -> None:
+        _log.error("failed", operation=operation, cause=str(error))
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        started = time.perf_counter()
+        with self._metrics.save_errors.count_exceptions():
+            yield
+        self._metrics.save_seconds.observe(time.perf_counter() - started)
+
+    def _count_grants(self, old: Entry | None, new: Entry, settings: Settings) -> None:
+        metrics, policy = self._metrics, settings.policy
+        had = old.granted if old else {}
+        grants = [cpus for name, cpus in new.granted.items() if cpus != had.get(name)]
+        metrics.reused_cpus.inc(len(_reused(new) - (_reused(old) if old else NO_CPUS)))
+        for cpus in grants:
+            if policy.full_pcpus_only:
+                metrics.aligned.inc("container", "physical_cpu")
+            if any(cpus <= cache for cache in settings.topology.caches.values()):
+                metrics.aligned.inc("container", "uncore_cache")
+        if grants and policy.topology_policy == "single-numa-node":
+            metrics.aligned.inc(
+                policy.scope, "numa_node", len(grants) if policy.scope != "pod" else 1
+            )
+
+
+def _event(old: Entry | None, new: Entry | None) -> str | None:
+    if new is None or not new.live:
+        return "released" if old and old.live else None
+    if old is None or not old.live:
+        return "admitted"
+    if new.phase is not old.phase:
+        return new.phase.value
+    if new.pod.containers != old.pod.containers:
+        return "resized"
+    return "moved" if new.cpus != old.cpus else None
+
+
+def _reused(entry: Entry) -> CpuSet:
+    """Return the CPUs that serve an init container first, and a long-running container after."""
+    inits = {demand.name for demand in entry.demands if demand.role is Role.INIT}
+    early = CpuSet.union(cpus for name, cpus in entry.granted.items() if name in inits)
+    return early & CpuSet.union(cpus for name, cpus in entry.granted.items() if name not in inits)

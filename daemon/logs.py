@@ -1,0 +1,28 @@
+"""Log lines on standard error: for people on a terminal, JSON otherwise."""
+
+import os
+import sys
+
+import structlog
+from structlog.typing import Processor
+
+
+def configure_logging() -> None:
+    renderer: Processor = structlog.processors.JSONRenderer()
+    if sys.stderr.isatty():
+        renderer = structlog.dev.ConsoleRenderer(
+            colors=not os.environ.get("NO_COLOR"),
+            repr_native_str=True,  # Names come from users, and may hold control characters.
+            sort_keys=False,
+            exception_formatter=structlog.dev.plain_traceback,  # Others print local variables.
+        )
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso", utc=True),
+            structlog.processors.format_exc_info,
+            renderer,
+        ],
+        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+        cache_logger_on_first_use=True,
+    )

@@ -1,0 +1,150 @@
+"""The calls that a container runtime's shim makes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Final, TypeVar
+
+import grpc
+import structlog
+
+from ..admission import lifecycle
+from ..admission.decide import Change
+from ..admission.entry import Entry
+from ..admission.ledger import Ledger
+from ..admission.refusal import Refusal
+from ..admission.reports import ContainerReport
+from ..admission.synchronize import synchronize
+from ..kube.errors import InputError
+from ..proto.v1 import resource_manager_pb2 as api
+from . import replies
+from .calls import Calls, rpc, wait_for
+from .requests import read_container, read_sandbox, read_uid
+
+RECHECK_SECONDS: Final = (0.2, 1, 3)
+"""The runtime writes a container's cgroup after our reply, and the kubelet the pod's after that."""
+
+_Message = TypeVar("_Message")
+_Report = TypeVar("_Report")
+_Reply = TypeVar("_Reply", api.CreateContainerResponse, api.UpdateContainerResponse)
+_log = structlog.get_logger()
+
+
+class RuntimeCalls(Calls):
+    @rpc
+    def StartSandbox(
+        self, request: api.StartSandboxRequest, context: grpc.ServicerContext
+    ) -> api.StartSandboxResponse:
+        sandbox = read_sandbox(request.sandbox)
+        change = partial(lifecycle.start_sandbox, sandbox=sandbox)
+        ledger, refusal = self._admit(context, Entry(sandbox.pod), change)
+        if refusal is not None:
+            return api.StartSandboxResponse(reason=refusal.reason, message=refusal.message)
+        pod = replies.pod_message(ledger.entries[sandbox.pod.uid], self._path)
+        return api.StartSandboxResponse(admitted=True, pod=pod)
+
+    @rpc
+    def StopSandbox(
+        self, request: api.StopSandboxRequest, context: grpc.ServicerContext
+    ) -> api.StopSandboxResponse:
+        change = partial(
+            lifecycle.stop_sandbox,
+            uid=read_uid(request.pod_uid),
+            sandbox_id=request.sandbox_id,
+            removed=request.removed,
+        )
+        self._change(context, change, is_fact=True)
+        return api.StopSandboxResponse()
+
+    @rpc
+    def CreateContainer(
+        self, request: api.CreateContainerRequest, context: grpc.ServicerContext
+    ) -> api.CreateContainerResponse:
+        container = read_container(request.container)
+        sandbox = read_sandbox(request.sandbox) if request.HasField("sandbox") else None
+        exited = frozenset(request.exited_containers)
+
+        def change(ledger: Ledger) -> Ledger:
+            if sandbox is not None:
+                ledger = lifecycle.start_sandbox(ledger, sandbox)
+            return lifecycle.create_container(ledger, container, exited)
+
+        asking = Entry(sandbox.pod) if sandbox else self._engine.ledger.require(container.pod_uid)
+        return self._assign(api.CreateContainerResponse, context, asking, container, change)
+
+    @rpc
+    def StartContainer(
+        self, request: api.StartContainerRequest, context: grpc.ServicerContext
+    ) -> api.StartContainerResponse:
+        uid = read_container(request.container).pod_uid
+        wait_for(context, self._writer.call(partial(self._check, uid)))
+        return api.StartContainerResponse()
+
+    @rpc
+    def UpdateContainer(
+        self, request: api.UpdateContainerRequest, context: grpc.ServicerContext
+    ) -> api.UpdateContainerResponse:
+        container = read_container(request.container)
+        asking = self._engine.ledger.require(container.pod_uid)
+        change = partial(lifecycle.update_container, container=container)
+        reply = self._assign(api.UpdateContainerResponse, context, asking, container, change)
+        if not self._engine.ledger.settings.standalone:
+            for seconds in RECHECK_SECONDS:
+                self._writer.after(seconds, partial(self._check, container.pod_uid))
+        return reply
+
+    @rpc
+    def StopContainer(
+        self, request: api.StopContainerRequest, context: grpc.ServicerContext
+    ) -> api.StopContainerResponse:
+        change = partial(lifecycle.stop_container, container=read_container(request.container))
+        self._change(context, change, is_fact=True)
+        return api.StopContainerResponse()
+
+    @rpc
+    def Synchronize(
+        self, request: api.SynchronizeRequest, context: grpc.ServicerContext
+    ) -> api.SynchronizeResponse:
+        sandboxes = list(_readable(request.sandboxes, read_sandbox))
+        containers = list(_readable(request.containers, read_container))
+        change = partial(synchronize, sandboxes=sandboxes, containers=containers)
+        ledger = self._change(context, change, is_fact=True)
+        listed = {sandbox.pod.uid for sandbox in sandboxes}
+        return api.SynchronizeResponse(
+            assignments={
+                container.id: replies.assignment(ledger, container.pod_uid, container.name)
+                for container in containers
+                if container.pod_uid in listed and not container.exited
+            }
+        )
+
+    def _assign(
+        self,
+        reply: type[_Reply],
+        context: grpc.ServicerContext,
+        asking: Entry,
+        container: ContainerReport,
+        change: Change,
+    ) -> _Reply:
+        try:
+            ledger = self._change(context, change)
+        except Refusal as refusal:
+            self._journal.asked(asking, self._engine.ledger.settings, refusal)
+            return reply(reason=refusal.reason, message=refusal.message)
+        assignment = replies.assignment(ledger, container.pod_uid, container.name)
+        return reply(admitted=True, assignment=assignment)
+
+    def _check(self, uid: str) -> None:
+        entry = self._engine.ledger.entries.get(uid)
+        if entry is not None and entry.live:
+            self._engine.repair([uid])
+
+
+def _readable(
+    messages: Iterable[_Message], read: Callable[[_Message], _Report]
+) -> Iterator[_Report]:
+    """Skip what is not a kubelet's, such as a sandbox made by hand: the rest must catch up."""
+    for message in messages:
+        try:
+            yield read(message)
+        except InputError as error:
+            _log.warning("ignored in Synchronize", cause=str(error))

@@ -1,0 +1,157 @@
+"""Starting the daemon, running it, and stopping it."""
+
+import signal
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Final
+
+import grpc
+import structlog
+from grpc_health.v1 import health as grpc_health
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+from grpc_reflection.v1alpha import reflection
+
+from .. import __version__
+from ..admission.healing import restore
+from ..cgroups.drivers import default_driver, open_enforcer
+from ..host.machine import Machine, read_machine
+from ..host.processes import boot_id
+from ..kube.errors import InputError
+from ..proto.v1 import resource_manager_pb2 as api
+from ..proto.v1.resource_manager_pb2_grpc import add_ResourceManagerServicer_to_server
+from ..state.folder import Folder
+from ..state.store import Store
+from ..systemd.notify import Notifier
+from .config import load_config
+from .engine import Engine
+from .health import SERVICE, Health
+from .journal import Journal
+from .locks import listen, sole_folder, sole_socket
+from .metrics import LedgerGauges, Metrics
+from .options import SIGNALS, Options
+from .recovery import recover
+from .service import ResourceManager
+from .settings import derive_settings
+from .upkeep import Upkeep
+from .web import parse_address, serving_http
+from .writer import Writer
+
+MAX_THREADS: Final = 96
+MAX_CALLS: Final = 1024
+"""Calls beyond the threads wait their turn; beyond this they get RESOURCE_EXHAUSTED."""
+MAX_MESSAGE_BYTES: Final = 16 << 20
+GRACE_SECONDS: Final = 5
+
+_log = structlog.get_logger()
+
+
+def serve(options: Options) -> None:
+    """Run until SIGTERM or SIGINT. The caller has blocked SIGNALS before any thread started."""
+    config, machine = load_config(options.config), read_machine(options.topology)
+    address = parse_address(options.metrics_address) if options.metrics_address else None
+    driver = options.cgroup_driver or config.cgroup_driver or default_driver()
+    if driver != "none" and options.topology is not None:
+        _check_cpus_exist(machine)
+    for warning in config.warnings:
+        _log.warning("configuration", warning=warning)
+
+    with ExitStack() as stack:
+        stack.enter_context(sole_socket(options.socket))
+        stack.enter_context(sole_folder(options.state_dir))
+        store = Store(Folder(options.state_dir), boot_id())
+        saved = recover(store, options.import_state)
+        settings = derive_settings(config, machine, saved.reserved)
+        ledger = restore(settings, saved.entries, rebooted=saved.boot_id not in ("", boot_id()))
+
+        metrics = Metrics()
+        journal = Journal(metrics)
+        enforcer = open_enforcer(
+            driver,
+            options.cgroup_root or config.cgroup_root or "/",
+            standalone=settings.standalone,
+            observe=metrics.observe_cgroup,
+        )
+        stack.enter_context(closing(enforcer))
+        engine = Engine(ledger, store, enforcer, journal)
+        writer = Writer(engine)
+        upkeep = Upkeep(options, config, engine, writer)
+        health = Health(engine, writer)
+        metrics.registry.register(
+            LedgerGauges(lambda: engine.ledger, health.problems, enforcer.version)
+        )
+        http = address and stack.enter_context(serving_http(address, metrics.registry, health))
+
+        def describe() -> api.GetStatusResponse:
+            return api.GetStatusResponse(cgroup_driver=driver, problems=health.problems())
+
+        service = ResourceManager(engine, writer, enforcer, journal, metrics, describe=describe)
+        writer.start()
+        stack.callback(writer.stop, GRACE_SECONDS)
+        writer.call(upkeep.start).result()
+        stack.enter_context(_serving_grpc(options.socket, service, health))
+        _log.info(
+            "serving",
+            version=__version__,
+            socket=str(options.socket),
+            metrics=http,
+            mode=config.mode.value,
+            driver=driver,
+            policy=settings.policy.name,
+            reserved=str(settings.reserved),
+            pods=len(engine.ledger.live),
+        )
+        _run_until_stopped(writer, upkeep, health)
+    _log.info("stopped")
+
+
+def _check_cpus_exist(machine: Machine) -> None:
+    online = read_machine(None).topology.online
+    if missing := machine.topology.online - online:
+        raise InputError(
+            f"--topology has CPUs {missing}, but this machine has only {online}. "
+            "Use --cgroup-driver none to try out another machine"
+        )
+
+
+@contextmanager
+def _serving_grpc(socket: Path, service: ResourceManager, health: Health) -> Iterator[None]:
+    server = grpc.server(
+        ThreadPoolExecutor(MAX_THREADS, "grpc"),
+        options=[("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)],
+        maximum_concurrent_rpcs=MAX_CALLS,
+    )
+    add_ResourceManagerServicer_to_server(service, server)
+    add_HealthServicer_to_server(health, server)
+    names = (SERVICE, grpc_health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server)
+    health.refresh()
+    listen(server, socket)
+    server.start()
+    try:
+        yield
+    finally:
+        health.enter_graceful_shutdown()
+        service.close_streams()
+        server.stop(GRACE_SECONDS).wait()
+        socket.unlink(missing_ok=True)
+
+
+def _run_until_stopped(writer: Writer, upkeep: Upkeep, health: Health) -> None:
+    notifier = Notifier()
+    if (timeout := notifier.watchdog_timeout) is not None:
+        # The writer feeds the watchdog itself, so a writer that hangs gets the daemon restarted.
+        writer.every(lambda: timeout / 4, lambda: notifier.send("WATCHDOG=1"))
+    notifier.send("READY=1")
+    while True:
+        received = signal.sigtimedwait(SIGNALS, 1)
+        if received is None:
+            health.refresh()
+        elif received.si_signo == signal.SIGHUP:
+            notifier.send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+            writer.call(upkeep.reload).add_done_callback(lambda _: notifier.send("READY=1"))
+        else:
+            notifier.send("STOPPING=1")
+            return

@@ -1,0 +1,97 @@
+"""The gRPC service `corelet.v1.ResourceManager`: its groups of calls, and the node-wide views."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Final
+
+import grpc
+
+from ..admission.ledger import Ledger
+from ..cgroups.enforcer import Enforcer
+from ..proto.v1 import resource_manager_pb2 as api
+from ..proto.v1.resource_manager_pb2_grpc import ResourceManagerServicer
+from . import replies
+from .calls import rpc
+from .engine import Engine
+from .journal import Journal
+from .metrics import Metrics
+from .pod_calls import PodCalls
+from .runtime_calls import RuntimeCalls
+from .writer import Writer
+
+MAX_STREAMS: Final = 16
+"""Each open stream occupies one of the server's threads."""
+
+
+class ResourceManager(PodCalls, RuntimeCalls, ResourceManagerServicer):
+    def __init__(
+        self,
+        engine: Engine,
+        writer: Writer,
+        enforcer: Enforcer,
+        journal: Journal,
+        metrics: Metrics,
+        *,
+        describe: Callable[[], api.GetStatusResponse],
+    ) -> None:
+        """`describe` gives the parts of the status that the ledger does not have."""
+        super().__init__(engine, writer, enforcer, journal, metrics)
+        self._describe = describe
+        self._streams = threading.Semaphore(MAX_STREAMS)
+        self._changed = threading.Condition()
+        self._closing = False
+        engine.listeners.append(lambda *_: self._wake_streams())
+
+    def close_streams(self) -> None:
+        self._closing = True
+        self._wake_streams()
+
+    @rpc
+    def GetStatus(
+        self, request: api.GetStatusRequest, context: grpc.ServicerContext
+    ) -> api.GetStatusResponse:
+        status = replies.status(self._engine.ledger, self._path)
+        status.MergeFrom(self._describe())
+        return status
+
+    def WatchPods(
+        self, request: api.WatchPodsRequest, context: grpc.ServicerContext
+    ) -> Iterator[api.WatchPodsResponse]:
+        """Keeps no queue, only the last ledger sent, so a reader that stalls costs nothing."""
+        if not self._streams.acquire(blocking=False):
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_STREAMS} streams are open")
+        try:
+            context.add_callback(self._wake_streams)
+            sent = self._engine.ledger
+            yield self._difference(Ledger(sent.settings), sent)
+            while (ledger := self._next_ledger(sent, context)) is not None:
+                message = self._difference(sent, ledger)
+                if message.pods or message.removed_pod_uids or ledger.pool != sent.pool:
+                    yield message
+                sent = ledger
+        finally:
+            self._streams.release()
+        context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
+
+    def _next_ledger(self, last: Ledger, context: grpc.ServicerContext) -> Ledger | None:
+        with self._changed:
+            while context.is_active() and not self._closing:
+                if self._engine.ledger is not last:
+                    return self._engine.ledger
+                self._changed.wait()
+        return None
+
+    def _wake_streams(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _difference(self, before: Ledger, after: Ledger) -> api.WatchPodsResponse:
+        message = api.WatchPodsResponse(
+            removed_pod_uids=after.departed_since(before), default_cpu_set=str(after.pool)
+        )
+        for old, new in after.changes_since(before):
+            if new is not None and new.live:
+                pod = replies.pod_message(new, self._path)
+                if old is None or pod != replies.pod_message(old, self._path):
+                    message.pods.append(pod)
+        return message

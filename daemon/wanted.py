@@ -1,0 +1,32 @@
+"""From the ledger to what the cgroups should hold."""
+
+from ..admission.entry import Entry
+from ..admission.ledger import Ledger
+from ..admission.settings import Settings
+from ..cgroups.wanted import NodeLimits, PodGrant, Wanted
+
+
+class Projection:
+    """Gives an unchanged pod the same PodGrant each time, so that the enforcer can pass it over."""
+
+    def __init__(self) -> None:
+        self._grants: dict[str, tuple[Entry, PodGrant]] = {}
+
+    def wanted(self, ledger: Ledger) -> Wanted:
+        known = self._grants
+        self._grants = {
+            uid: known[uid] if uid in known and known[uid][0] is entry else (entry, grant(entry))
+            for uid, entry in ledger.entries.items()
+            if entry.live
+        }
+        pods = {uid: pair[1] for uid, pair in self._grants.items()}
+        return Wanted(node_limits(ledger.settings), ledger.shared_cpus, pods)
+
+
+def grant(entry: Entry) -> PodGrant:
+    ids = {name: id_ for name, id_ in entry.container_ids.items() if id_}
+    return PodGrant(entry.pod, entry.granted, ids)
+
+
+def node_limits(settings: Settings) -> NodeLimits:
+    return NodeLimits(online=settings.topology.online, **vars(settings.enforcement))

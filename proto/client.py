@@ -1,0 +1,171 @@
+"""A typed client of the daemon. With the `corelet.v1` messages, it is the public Python API."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Final, Self, TypeVar
+
+import grpc
+
+from .address import DEFAULT_SOCKET, unix_target
+from .v1 import resource_manager_pb2 as api
+from .v1.resource_manager_pb2_grpc import ResourceManagerStub
+
+__all__ = ["DEFAULT_SOCKET", "Client", "CoreletError", "InvalidRequest", "NotFound", "Unreachable"]
+
+_Request = TypeVar("_Request")
+_Response = TypeVar("_Response")
+
+
+class CoreletError(Exception):
+    """A call failed. A refusal is not a failure: it is a reply with `admitted` false."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class InvalidRequest(CoreletError):
+    """The request is malformed, too large, or not allowed in the daemon's mode."""
+
+
+class NotFound(CoreletError):
+    """There is no such pod, container or process."""
+
+
+class Unreachable(CoreletError):
+    """The daemon did not answer. The call may have taken effect, and can be repeated."""
+
+
+_ERRORS: Final = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidRequest,
+    grpc.StatusCode.FAILED_PRECONDITION: InvalidRequest,
+    grpc.StatusCode.NOT_FOUND: NotFound,
+    grpc.StatusCode.UNAVAILABLE: Unreachable,
+    grpc.StatusCode.DEADLINE_EXCEEDED: Unreachable,
+}
+
+_CHANNEL_OPTIONS: Final = (
+    ("grpc.default_authority", "localhost"),
+    ("grpc.max_receive_message_length", -1),
+    # The daemon is local, so trying it again soon costs nothing.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+class Client:
+    """Safe to share between threads. Each call has `timeout` seconds."""
+
+    def __init__(
+        self, socket: str | os.PathLike[str] = DEFAULT_SOCKET, *, timeout: float = 60
+    ) -> None:
+        self._socket = os.fspath(socket)
+        self._timeout = timeout
+        self._channel = grpc.insecure_channel(unix_target(self._socket), _CHANNEL_OPTIONS)
+        self._stub = ResourceManagerStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def admit_pod(
+        self,
+        pod: str | Mapping[str, Any],
+        *,
+        hints: Iterable[api.TopologyHints] = (),
+        owner: api.Process | None = None,
+    ) -> api.AdmitPodResponse:
+        """Admit or update a Kubernetes Pod, given as JSON text or as a mapping."""
+        text = pod if isinstance(pod, str) else json.dumps(pod)
+        request = api.AdmitPodRequest(pod_json=text, hints=hints, owner=owner)
+        return self._call(self._stub.AdmitPod, request)
+
+    def remove_pod(self, uid: str) -> api.RemovePodResponse:
+        return self._call(self._stub.RemovePod, api.RemovePodRequest(pod_uid=uid))
+
+    def get_pod(self, uid: str = "", *, namespace: str = "default", name: str = "") -> api.Pod:
+        request = api.GetPodRequest(pod_uid=uid, namespace=namespace, name=name)
+        return self._call(self._stub.GetPod, request).pod
+
+    def list_pods(self, namespace: str = "") -> list[api.Pod]:
+        return list(self._call(self._stub.ListPods, api.ListPodsRequest(namespace=namespace)).pods)
+
+    def watch_pods(self) -> Iterator[api.WatchPodsResponse]:
+        """Yield every pod, then each change, until the iterator or the client is closed."""
+        stream = self._stub.WatchPods(api.WatchPodsRequest())
+        try:
+            yield from stream
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+        finally:
+            stream.cancel()
+
+    def status(self) -> api.GetStatusResponse:
+        return self._call(self._stub.GetStatus, api.GetStatusRequest())
+
+    def start_sandbox(self, sandbox: api.Sandbox) -> api.StartSandboxResponse:
+        return self._call(self._stub.StartSandbox, api.StartSandboxRequest(sandbox=sandbox))
+
+    def stop_sandbox(self, pod_uid: str, sandbox_id: str = "", *, removed: bool = False) -> None:
+        request = api.StopSandboxRequest(pod_uid=pod_uid, sandbox_id=sandbox_id, removed=removed)
+        self._call(self._stub.StopSandbox, request)
+
+    def create_container(
+        self,
+        container: api.Container,
+        *,
+        sandbox: api.Sandbox | None = None,
+        exited: Iterable[str] = (),
+    ) -> api.CreateContainerResponse:
+        request = api.CreateContainerRequest(
+            container=container, sandbox=sandbox, exited_containers=exited
+        )
+        return self._call(self._stub.CreateContainer, request)
+
+    def start_container(self, container: api.Container) -> None:
+        self._call(self._stub.StartContainer, api.StartContainerRequest(container=container))
+
+    def update_container(self, container: api.Container) -> api.UpdateContainerResponse:
+        request = api.UpdateContainerRequest(container=container)
+        return self._call(self._stub.UpdateContainer, request)
+
+    def stop_container(self, container: api.Container) -> None:
+        self._call(self._stub.StopContainer, api.StopContainerRequest(container=container))
+
+    def attach_process(
+        self, pod_uid: str, container_name: str, process: api.Process
+    ) -> api.AttachProcessResponse:
+        request = api.AttachProcessRequest(
+            pod_uid=pod_uid, container_name=container_name, process=process
+        )
+        return self._call(self._stub.AttachProcess, request)
+
+    def synchronize(
+        self, sandboxes: Iterable[api.Sandbox], containers: Iterable[api.Container]
+    ) -> api.SynchronizeResponse:
+        request = api.SynchronizeRequest(sandboxes=sandboxes, containers=containers)
+        return self._call(self._stub.Synchronize, request)
+
+    def _call(
+        self, method: "grpc.UnaryUnaryMultiCallable[_Request, _Response]", request: _Request
+    ) -> _Response:
+        try:
+            return method(request, timeout=self._timeout)
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+
+    def _translate(self, error: grpc.RpcError) -> CoreletError:
+        kind = _ERRORS.get(error.code(), CoreletError)
+        message = error.details() or error.code().name
+        if kind is Unreachable:
+            # gRPC wraps the cause, such as "No such file or directory", in lines of its own story.
+            cause = message.rpartition(": ")[2]
+            message = f"cannot reach the daemon at {self._socket}: {cause}"
+        return kind(error.code(), message)
