@@ -1,0 +1,56 @@
+"""The `corelet` command: finding a subcommand, and turning errors into exit statuses."""
+
+import importlib
+from typing import Any, Final
+
+import click
+
+from .. import __version__
+from ..kube.errors import InputError
+from .output import BAD_INPUT, Failure
+
+# Each module is imported only when its command runs: `status` should not pay for the daemon.
+_COMMANDS: Final = {
+    "serve": "serve.serve",
+    "plan": "plan.plan",
+    "apply": "apply.apply",
+    "delete": "delete.delete",
+    "status": "status.status",
+    "run": "run.run",
+    "topology": "topology.topology",
+    "state": "state.state",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module, name = _COMMANDS[cmd_name].split(".")
+        command: click.Command = getattr(importlib.import_module(f".{module}", __package__), name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            raise Failure(str(error), BAD_INPUT) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="corelet", message="%(prog)s %(version)s")
+def main() -> None:
+    """Give pods their CPUs, and make the kernel agree.
+
+    Exit status: 0 done; 1 a pod was refused; 2 bad input or usage; 3 the daemon could not be
+    reached, or failed.
+
+    \b
+    Examples:
+      corelet plan pods.yaml
+      sudo corelet serve &
+      sudo corelet run --cpu 2 -- ./server
+    """

@@ -1,0 +1,43 @@
+"""The flags that several commands share."""
+
+from pathlib import Path
+
+import click
+
+from ..proto.address import DEFAULT_SOCKET
+
+# Whether a file can be read is left to its reader, which words the error like any other.
+PATH = click.Path(path_type=Path, readable=False)
+
+socket_option = click.option(
+    "--socket",
+    type=PATH,
+    default=DEFAULT_SOCKET,
+    envvar="CORELET_SOCKET",
+    show_default=True,
+    show_envvar=True,
+    help="The daemon's Unix socket.",
+)
+config_option = click.option(
+    "--config",
+    type=PATH,
+    multiple=True,
+    help="A KubeletConfiguration or part of one, or a drop-in folder. Later ones win.",
+)
+topology_option = click.option(
+    "--topology",
+    type=PATH,
+    help="A file of `lscpu -p` output, or a folder holding sys/.  [default: this machine]",
+)
+state_dir_option = click.option(
+    "--state-dir",
+    type=PATH,
+    default="/var/lib/corelet",
+    show_default=True,
+    help="The folder of corelet's state file.",
+)
+namespace_option = click.option("-n", "--namespace", default="default", show_default=True)
+output_option = click.option(
+    "-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True
+)
+files_argument = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=PATH)

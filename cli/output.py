@@ -1,0 +1,59 @@
+"""Writing to the user. Colour is for terminals, and users' text is never more than text."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import IO, Any, Final
+
+import click
+
+REFUSED: Final = 1
+BAD_INPUT: Final = 2
+DAEMON_FAILED: Final = 3
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.exit_code = status  # type: ignore[misc]
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        _tell("error:", "red", self.message)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def show(lines: Iterable[str], *, err: bool = False) -> None:
+    colour = False if os.environ.get("NO_COLOR") else None
+    click.echo("".join(f"{line}\n" for line in lines), nl=False, err=err, color=colour)
+
+
+def show_json(value: object) -> None:
+    click.echo(json.dumps(value))
+
+
+def warn(message: str) -> None:
+    _tell("warning:", "yellow", message)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    """Align columns, one line a row and nothing cut short, so that it suits `grep` too."""
+    cells = [[click.style(title, bold=True) for title in header], *rows]
+    lengths = [[len(click.unstyle(cell)) for cell in row] for row in cells]
+    widths = [max(column) for column in zip(*lengths, strict=True)]
+    return [
+        "  ".join(
+            cell + " " * (width - length)
+            for cell, length, width in zip(row, row_lengths, widths, strict=True)
+        ).rstrip()
+        for row, row_lengths in zip(cells, lengths, strict=True)
+    ]
+
+
+def _tell(prefix: str, colour: str, message: str) -> None:
+    show([f"{click.style(prefix, fg=colour, bold=True)} {printable(message)}"], err=True)

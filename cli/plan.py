@@ -1,0 +1,73 @@
+"""`corelet plan`: the decide step alone."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import click
+
+from ..admission.decide import admit, decide
+from ..admission.healing import restore
+from ..admission.ledger import Ledger
+from ..admission.refusal import Refusal
+from ..daemon import replies
+from ..daemon.config import load_config
+from ..daemon.settings import derive_settings
+from ..host.machine import read_machine
+from ..state.codec import Saved, decode
+from ..state.store import reading
+from .manifests import read_objects
+from .node_view import draw_node
+from .options import PATH, config_option, files_argument, output_option, topology_option
+from .output import show, warn
+from .results import Result, exit_status, show_results
+
+
+@click.command()
+@files_argument
+@config_option
+@topology_option
+@click.option("--state", type=PATH, help="Start from this state file, corelet's or a kubelet's.")
+@output_option
+def plan(
+    files: tuple[Path, ...],
+    config: tuple[Path, ...],
+    topology: Path | None,
+    state: Path | None,
+    output: str,
+) -> None:
+    """Show what would happen to pods. Needs no daemon, and writes nothing.
+
+    Each FILE, or - for standard input, holds Pods or workloads as YAML or JSON, taken in order.
+
+    \b
+    Examples:
+      corelet plan pods.yaml
+      helm template ./chart | corelet plan - --topology node.lscpu --config kubelet.yaml
+    """
+    ledger = _starting_ledger(config, topology, state)
+    results = []
+    for pod in read_objects(files):
+        refusal = None
+        try:
+            ledger = decide(ledger, partial(admit, pod=pod))
+        except Refusal as error:
+            refusal = error
+        results.append(Result(pod, replies.admission(pod, ledger, refusal)))
+    show_results(results, output)
+    if output == "text":
+        show(["", *draw_node(replies.status(ledger, lambda _: ""), holders_only=True)])
+    raise SystemExit(exit_status(results))
+
+
+def _starting_ledger(files: tuple[Path, ...], topology: Path | None, state: Path | None) -> Ledger:
+    config = load_config(files)
+    for warning in config.warnings:
+        warn(warning)
+    saved = Saved()
+    if state is not None:
+        with reading(state) as data:
+            saved = decode(data)
+    settings = derive_settings(config, read_machine(topology), saved.reserved)
+    # There is no kubelet here to make the fit check, whatever the node's mode.
+    return restore(replace(settings, standalone=True), saved.entries)
