@@ -5,7 +5,8 @@ combination of the providers' hints. The same winner is found here without that 
 any superset of a covering set covers too. Answers are given as the CPUs of the chosen nodes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from .cpuset import CpuSet
 from .hints import ProviderHints
@@ -28,13 +29,17 @@ class TopologyManager:
         width = self._layout.fewest_nodes(count)
         if self._single and width > 1:
             return 0
+        if width == 1 and not providers and not self._closest:  # The commonest case by far.
+            for node in self._layout.nodes:
+                if (node & available).bit_count() >= count:
+                    return self._widened(node)
         counts = self._counts(available)
         agreed = self._agreed(count, counts, providers)
         if agreed is not None:
             return self._cpus(agreed[0]) if agreed else 0
         nodes = self._graph.best(counts, count, width, closest=self._closest)
         if not nodes and self._by_socket:
-            nodes = self._best_in_sockets(count, available, counts)
+            nodes = self._best_in_sockets(count, counts)
         return self._cpus(nodes) if nodes else 0
 
     def compromise(self, count: int, available: int, providers: Sequence[ProviderHints]) -> int:
@@ -70,43 +75,40 @@ class TopologyManager:
         *,
         reusable: int = 0,
         least_reused: int = 0,
+        distinct: int = -1,
     ) -> Iterator[int]:
-        """Yield each preferred hint that takes in `least_reused` of `reusable`, likeliest first."""
-        seen = {0}
-        for cpus in self._trials(count, available, providers, reusable, least_reused):
-            if cpus not in seen and (cpus & reusable).bit_count() >= least_reused:
-                seen.add(cpus)
-                yield cpus
+        """Yield preferred hints that take in `least_reused` of `reusable`, most reused first.
 
-    def _trials(
-        self,
-        count: int,
-        available: int,
-        providers: Sequence[ProviderHints],
-        reusable: int,
-        least_reused: int,
-    ) -> Iterator[int]:
-        yield self.preferred(count, reusable or available, providers)
-        width = self._layout.fewest_nodes(count)
+        Nodes that hold none of the CPUs `distinct` differ only in their counts, and of the hints
+        that are alike in that way, one is given.
+        """
+        layout = self._layout
+        width = layout.fewest_nodes(count)
         if self._single and width > 1:
             return
-        counts = self._counts(available)
-        agreed = self._agreed(count, counts, providers)
-        if agreed is not None:
-            yield from map(self._cpus, agreed)
-            return
-        if self._by_socket:
-            sockets = self._layout.sockets
-            for chosen in covering_sets(
-                [(socket & available).bit_count() for socket in sockets],
+
+        def covering(units: list[int], width: int) -> Iterator[int]:
+            return covering_sets(
+                [(unit & available).bit_count() for unit in units],
                 count,
-                self._fewest_sockets(count),
-                [(socket & reusable).bit_count() for socket in sockets],
-                least_reused,
-            ):
-                yield sum(sockets[socket] for socket in CpuSet(chosen))
-        sets = covering_sets(counts, count, width, self._counts(reusable), least_reused)
-        yield from map(self._cpus, sets)
+                width,
+                reusable=[(unit & reusable).bit_count() for unit in units],
+                least_reused=least_reused,
+                distinct=sum([1 << place for place, unit in enumerate(units) if unit & distinct]),
+            )
+
+        agreed = self._agreed(count, self._counts(available), providers) if providers else None
+        areas: Iterable[int] = map(
+            self._cpus, covering(layout.nodes, width) if agreed is None else agreed
+        )
+        if self._by_socket and agreed is None:
+            sets = covering(layout.sockets, self._fewest_sockets(count))
+            areas = chain((sum(layout.sockets[s] for s in CpuSet(each)) for each in sets), areas)
+        seen = set()
+        for area in areas:
+            if area not in seen and (area & reusable).bit_count() >= least_reused:
+                seen.add(area)
+                yield area
 
     def _agreed(
         self, count: int, counts: Counts, providers: Sequence[ProviderHints]
@@ -130,10 +132,9 @@ class TopologyManager:
         ]
         return sorted(sets, key=self._rank)
 
-    def _best_in_sockets(self, count: int, available: int, counts: Counts) -> int | None:
+    def _best_in_sockets(self, count: int, counts: Counts) -> int | None:
         sockets = self._fewest_sockets(count)
-        needed = fewest_nodes([(s & available).bit_count() for s in self._layout.sockets], count)
-        if needed is None or needed > sockets:
+        if sum(sorted(self._graph.by_socket(counts))[-sockets:]) < count:
             return None
         for width in range(fewest_nodes(counts, count) or 1, len(counts) + 1):
             if nodes := self._graph.best(
@@ -168,5 +169,7 @@ class TopologyManager:
     def _cpus(self, nodes: int) -> int:
         if nodes + 1 == 1 << len(self._layout.nodes):
             return self._layout.online
-        cpus = sum([self._layout.nodes[node] for node in CpuSet(nodes)])
+        return self._widened(sum([self._layout.nodes[node] for node in CpuSet(nodes)]))
+
+    def _widened(self, cpus: int) -> int:
         return touched(self._layout.sockets, cpus) if self._by_socket else cpus

@@ -5,13 +5,14 @@ takes first from the pod's CPUs that no rival uses. A branch ends when it would 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Final
 
 from ..kube.pod import Role
 from .planner import Planner
 from .pools import Demand, Masks, rivals, union
 
-MOST_STEPS: Final = 2000
+_MOST_STEPS: Final = 2000
 
 
 def search(planner: Planner, fixed: Masks, available: int, *, aligned: bool) -> Masks | None:
@@ -27,7 +28,7 @@ def search(planner: Planner, fixed: Masks, available: int, *, aligned: bool) -> 
         return None
     orders = _orders(waiting)
     for order in orders:
-        walk = _Walk(planner, MOST_STEPS // len(orders), hinted=scope == "container")
+        walk = _Walk(planner, _MOST_STEPS // len(orders), hinted=scope == "container")
         areas: Iterable[int] = (available,)
         if scope == "pod":
             areas = planner.manager.all_preferred(whole.count, available, planner.providers(whole))
@@ -61,6 +62,7 @@ class _Walk:
         self._rivals = rivals(planner.demands)
         self._steps = steps
         self._hinted = hinted
+        self._first_descent = True
 
     def spend(self) -> bool:
         self._steps -= 1
@@ -72,6 +74,7 @@ class _Walk:
             plan = next(stack[-1], None)
             if plan is None:
                 stack.pop()
+                self._first_descent = False
             elif len(stack) == len(order):
                 return plan
             else:
@@ -87,13 +90,19 @@ class _Walk:
         least_reused = demand.count - (planner.whole.count - held.bit_count())
         areas: Iterable[int] = (available,)
         if self._hinted:
+            alike = not planner.hints and not planner.allocator.mixes_widths
             areas = planner.manager.all_preferred(
                 demand.count,
                 available,
                 planner.providers(demand),
                 reusable=reusable,
                 least_reused=least_reused,
+                distinct=held if alike else -1,
             )
+            # The kubelet's best hint can be dear to find, so it leads only on the first descent.
+            best = self._first_descent and planner.preferred(demand, reusable or available)
+            if best:
+                areas = chain([best], (area for area in areas if area != best))
         for area in areas:
             if not self.spend():
                 return

@@ -7,10 +7,8 @@ sum of squares, and that adds up node by node.
 """
 
 from collections.abc import Sequence
-from heapq import heapify, heapreplace
 from itertools import cycle
 
-from .cpuset import CpuSet
 from .layout import Layout
 from .packed import take_packed
 
@@ -41,99 +39,112 @@ def share_out(counts: Sequence[int], count: int, group: int, narrowest: int) -> 
     for width, place in enumerate(by_wealth[: count // group], start=1):
         groups += counts[place] // group
         base = count // width // group * group
-        if width >= narrowest and counts[place] >= base and groups * group >= count:
-            return _Shares(counts, width, base, group, (count - width * base) // group).best(
-                by_wealth
-            )
+        if width < narrowest or counts[place] < base or groups * group < count:
+            continue
+        richest, rest = by_wealth[:width], (count - width * base) // group
+        if rest and counts[richest[rest - 1]] < max(base + group, counts[richest[0]] - group):
+            return _Shares(counts, richest, base, group, rest).best()
+        # Nothing is more even than one group from each of the richest, nor visited earlier.
+        return dict.fromkeys(richest, base) | dict.fromkeys(richest[:rest], base + group)
     return {}
 
 
 class _Shares:
-    """The choice at one width: `width` nodes give `base` CPUs each, and `rest` more groups."""
+    """The choice at one width: `width` nodes give `base` CPUs each, and `rest` more groups.
 
-    def __init__(self, counts: Sequence[int], width: int, base: int, group: int, rest: int) -> None:
-        self._counts, self._width, self._base = counts, width, base
-        self._group, self._rest = group, rest
+    The ideal is for the richest nodes to give, and for each group to come from whichever then has
+    most. Round-robin may not allow that. But at the ideal's marginal prices for a group and for a
+    node, each node's part in a deal has a loss of its own, and only small losses need be tried.
+    """
 
-    def best(self, by_wealth: list[int]) -> dict[int, int]:
-        richest = sorted(by_wealth[: self._width])
-        if not self._rest:
-            return dict.fromkeys(richest, self._base)
-        shares = self._search(richest, set(richest))
-        # Round-robin can fall short of the ideal. Only then might a poorer node do better, by
-        # standing elsewhere in the round, and each CPU that it lacks costs at least 2 * base.
-        shortfall = self._gain(self._ideal(richest)) - self._gain(shares)
-        if not shortfall or self._width == len(by_wealth):
-            return shares
-        margin = shortfall // (2 * self._base)
-        last_in, first_out = (self._counts[p] for p in by_wealth[self._width - 1 : self._width + 1])
-        floor = max(self._base, last_in - margin)
-        places = [place for place, count in enumerate(self._counts) if count >= floor]
-        return self._search(places, {p for p in places if self._counts[p] > first_out + margin})
+    def __init__(self, counts: Sequence[int], richest: list[int], base: int, group: int, rest: int):
+        self._counts, self._richest = counts, sorted(richest)
+        self._base, self._group, self._rest = base, group, rest
+        levels = [left for p in richest for left in range(counts[p] - base, group - 1, -group)]
+        group_price = group * (2 * sorted(levels)[-rest] - group)
 
-    def _gain(self, shares: dict[int, int]) -> int:
-        """How far the shares lower the sum of squares."""
-        return sum([share * (2 * self._counts[place] - share) for place, share in shares.items()])
+        def worth(count: int) -> list[int]:
+            """How far each number of extra groups lowers the sum of squares, less their price."""
+            shares = range(base, min(count, base + rest * group) + 1, group)
+            return [s * (2 * count - s) - extra * group_price for extra, s in enumerate(shares)]
 
-    def _ideal(self, places: list[int]) -> dict[int, int]:
-        """Take each group from whichever node then has most."""
-        left = [(self._base - self._counts[place], place) for place in places]
-        heapify(left)
-        for _ in range(self._rest):
-            heapreplace(left, (left[0][0] + self._group, left[0][1]))
-        return {place: self._counts[place] + debt for debt, place in left}
+        worths = {count: worth(count) for count in set(counts) if count >= base}
+        node_price = max(worths[counts[richest[-1]]])
+        self._loss_if_out = {count: max(0, max(w) - node_price) for count, w in worths.items()}
+        self._losses_if_in = {
+            count: [node_price + self._loss_if_out[count] - value for value in values]
+            for count, values in worths.items()
+        }
 
-    def _search(self, places: list[int], required: set[int]) -> dict[int, int]:
-        room = {place: (self._counts[place] - self._base) // self._group for place in places}
+    def best(self) -> dict[int, int]:
+        limit = 0
+        while not (found := self._search(self._richest, limit)):
+            limit = 2 * limit + 2 * self._group
+        # Short of the ideal, another node may do better by standing elsewhere in the round.
+        if loss := found[0]:
+            near = {count for count, losses in self._losses_if_in.items() if min(losses) <= loss}
+            places = [place for place, count in enumerate(self._counts) if count in near]
+            if places != self._richest:
+                found = self._search(places, loss) or found
+        return found[1]
+
+    def _search(self, places: list[int], limit: int) -> tuple[int, dict[int, int]] | None:
+        """Find the best deal among `places` that loses at most `limit`, as (loss, shares)."""
+        room = {place: len(self._losses_if_in[self._counts[place]]) - 1 for place in places}
         bits = len(places)
-        most_rounds = min(self._rest, max(room.values()))
-        score = max(self._score(room, required, rounds) for rounds in range(most_rounds))
-        chosen, dealt_to = (
-            [places[bits - 1 - bit] for bit in CpuSet(score >> shift & (1 << bits) - 1)][::-1]
+        costs = (self._cheapest(places, rounds, limit) for rounds in range(max(room.values())))
+        cost = min((cost for cost in costs if cost is not None), default=None)
+        if cost is None:
+            return None
+        chosen, subset = (
+            [place for step, place in enumerate(places, 1) if not cost >> shift + bits - step & 1]
             for shift in (2 * bits, 0)
         )
         shares = dict.fromkeys(chosen, self._base)
-        turns, rest = cycle(dealt_to), self._rest
+        turns, rest = cycle(subset), self._rest
         while rest:
             if room[place := next(turns)]:
                 room[place] -= 1
                 shares[place] += self._group
                 rest -= 1
-        return shares
+        return cost >> 3 * bits, shares
 
-    def _score(self, room: dict[int, int], required: set[int], rounds: int) -> int:
-        """Score the best deal of so many full rounds and part of another, by dynamic programming.
+    def _cheapest(self, places: list[int], rounds: int, limit: int) -> int | None:
+        """Cost the best deal of so many full rounds and part of another, by dynamic programming.
 
-        From its highest bits down, a score holds the gain and then the kubelet's visiting order:
-        the set (earliest nodes first), the size of the subset, and the subset.
+        From its highest bits down, a cost holds the loss and then the kubelet's visiting order:
+        who is not in the set (earliest nodes first), how many are not in the subset, and who.
         """
-        bits = len(room)
+        bits, width, rest = len(places), len(self._richest), self._rest
+        ceiling = limit + 1 << 3 * bits
         # A state is: nodes chosen, groups dealt, and whether the last round has stopped.
         states = {(0, 0, False): 0}
-        owed = len(required)
-        for step, (place, spare) in enumerate(room.items(), start=1):
-            bit, count = 1 << bits - step, self._counts[place]
-            short, long = min(spare, rounds), min(spare, rounds + 1)
-            alone, with_short, with_long = (
-                (share * (2 * count - share) << 3 * bits) + (bit << 2 * bits)
-                for share in (self._base + extra * self._group for extra in (0, short, long))
-            )
-            in_subset = (1 << bits) + bit
-            stopped_moves = [(0, alone, True), (short, with_short + in_subset, True)][: spare + 1]
-            running_moves = [(0, alone, False), *stopped_moves[1:]]
-            if spare:
-                running_moves.append((long, with_long + in_subset, False))
-            owed -= place in required
-            fewest, most = self._width - (bits - step), self._width - owed
-            after = {} if place in required else {s: v for s, v in states.items() if s[0] >= fewest}
-            for (chosen, dealt, stopped), score in states.items():
-                if chosen >= most:
+        for step, place in enumerate(places, start=1):
+            losses = self._losses_if_in[self._counts[place]]
+            bit = 1 << bits - step
+            undealt = (1 << bits) + bit
+            out = (self._loss_if_out[self._counts[place]] << 3 * bits) + (bit << 2 * bits) + undealt
+            # A move is: nodes chosen, groups dealt, its cost, and whether it is after the stop.
+            moves: list[tuple[int, int, int, bool | None]]
+            moves = [(0, 0, out, None), (1, 0, (losses[0] << 3 * bits) + undealt, None)]
+            if spare := len(losses) - 1:
+                short, long = min(spare, rounds), min(spare, rounds + 1)
+                moves.append((1, short, losses[short] << 3 * bits, True))
+                moves.append((1, long, losses[long] << 3 * bits, False))
+            after: dict[tuple[int, int, bool], int] = {}
+            for more, extra, price, late in moves:
+                if price >= ceiling:
                     continue
-                least = self._rest - (self._width - chosen - 1) * (rounds + 1)
-                for extra, points, stops in stopped_moves if stopped else running_moves:
-                    if least <= dealt + extra <= self._rest:
-                        state = (chosen + 1, dealt + extra, stops)
-                        if after.get(state, 0) < score + points:
-                            after[state] = score + points
-            states = after
-        return max(states.get((self._width, self._rest, stopped), 0) for stopped in (False, True))
+                for (chosen, dealt, stopped), cost in states.items():
+                    slots = width - chosen - more
+                    if (
+                        0 <= slots <= bits - step
+                        and 0 <= rest - dealt - extra <= slots * (rounds + 1)
+                        and not (stopped and late is False)
+                    ):
+                        state = (chosen + more, dealt + extra, stopped or bool(late))
+                        if cost + price < after.get(state, ceiling):
+                            after[state] = cost + price
+            if not (states := after):
+                return None
+        return min(states.values())

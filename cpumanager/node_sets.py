@@ -28,32 +28,40 @@ def fewest_nodes(counts: Iterable[int], need: int) -> int | None:
 
 
 def covering_sets(
-    counts: Counts, need: int, width: int, reusable: Counts, least_reused: int
+    counts: Counts, need: int, width: int, *, reusable: Counts, least_reused: int, distinct: int
 ) -> Iterator[int]:
-    """Yield each set of `width` units that has `need` CPUs, `least_reused` of them reusable.
+    """Yield sets of `width` units that have `need` CPUs, `least_reused` of them reusable.
 
-    Units with most to reuse come first. Branches that cannot reach either sum are not entered.
+    Units with most to reuse come first. Those outside the mask `distinct` are interchangeable if
+    their counts are equal, and only one arrangement of them is given. The walk is bounded.
     """
-    order = sorted(range(len(counts)), key=lambda unit: -reusable[unit])
+    order = sorted(range(len(counts)), key=reusable.__getitem__, reverse=True)
+    branches = iter(range(_MOST_SUBSETS))
 
-    def extend(start: int, slots: int, cpus: int, reused: int) -> Iterator[int]:
-        if not slots:
-            yield 0
-            return
-        for place in range(start, len(order) - slots + 1):
-            unit = order[place]
-            if reused + sum([reusable[u] for u in order[place : place + slots]]) < least_reused:
+    def extend(units: list[int], slots: int, cpus: int, reused: int) -> Iterator[int]:
+        passed: set[int] = set()
+        for place, unit in enumerate(units[: len(units) - slots + 1]):
+            if reused + sum([reusable[u] for u in units[place : place + slots]]) < least_reused:
                 return
-            later = sorted([counts[u] for u in order[place + 1 :]])[::-1] if slots > 1 else []
-            if cpus + counts[unit] + sum(later[: slots - 1]) >= need:
-                rests = extend(place + 1, slots - 1, cpus + counts[unit], reused + reusable[unit])
-                yield from (rest | 1 << unit for rest in rests)
+            plain = not distinct >> unit & 1
+            if plain and counts[unit] in passed:
+                continue
+            later = units[place + 1 :] if slots > 1 else []
+            later = [u for u in later if distinct >> u & 1 or counts[u] not in passed]
+            richest = sorted([counts[u] for u in later], reverse=True)[: slots - 1]
+            if len(richest) == slots - 1 and cpus + counts[unit] + sum(richest) >= need:
+                if next(branches, None) is None:
+                    return
+                rests = extend(later, slots - 1, cpus + counts[unit], reused + reusable[unit])
+                yield from (rest | 1 << unit for rest in (rests if later else (0,)))
+            if plain:
+                passed.add(counts[unit])
 
-    return extend(0, width, 0, 0)
+    return extend(order, width, 0, 0)
 
 
 class NodeGraph:
-    """Which socket each node is in, and how far apart they are."""
+    """How far apart the nodes are, and each one's socket: the first, if it spans several."""
 
     def __init__(self, socket_of: Sequence[int], distances: Sequence[Sequence[int]]) -> None:
         self._socket_of = socket_of
@@ -67,6 +75,12 @@ class NodeGraph:
         self._two_level = len(local) == len(within) == len(across) == 1 and (
             min(within) < min(across)
         )
+
+    def by_socket(self, counts: Counts) -> Iterable[int]:
+        sums = dict.fromkeys(self._socket_of, 0)
+        for socket, count in zip(self._socket_of, counts, strict=True):
+            sums[socket] += count
+        return sums.values()
 
     def sockets_touched(self, nodes: int) -> int:
         return len({self._socket_of[node] for node in CpuSet(nodes)})

@@ -35,7 +35,7 @@ class Planner:
         self.scope = None if policy.topology_policy == "none" else policy.scope
         self.allocator = Allocator(layout, policy)
         self.manager = TopologyManager(pools.topology, policy)
-        self._hints = hints
+        self.hints = hints
         self._reserved = pools.reserved.mask
         self._own = own
         self.free = pools.free.mask & layout.online & ~self._reserved | own
@@ -43,7 +43,7 @@ class Planner:
             self.free = layout.whole_cores(self.free) | own
 
     def providers(self, demand: Demand) -> list[ProviderHints]:
-        return [h for h in self._hints if demand is self.whole or h.container in ("", demand.name)]
+        return [h for h in self.hints if demand is self.whole or h.container in ("", demand.name)]
 
     def preferred(self, demand: Demand, available: int) -> int:
         return self.manager.preferred(demand.count, available, self.providers(demand))

@@ -6,9 +6,8 @@ A sidecar or app container whose count is right never moves; init containers fit
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 
-from .backtrack import MOST_STEPS, search
+from .backtrack import search
 from .cpuset import NO_CPUS, CpuSet
 from .explain import describe_free
 from .hints import ProviderHints
@@ -138,7 +137,7 @@ def _grow(planner: Planner, demand: Demand, kept: int, free: int, own: int) -> i
     if planner.scope == "container" and not planner.preferred(demand, kept | nearest):
         areas = _areas_around(planner, demand, kept, kept | free)
         inside = (planner.allocator.near(more, kept, free & area, favoured=own) for area in areas)
-        if aligned := next(filter(None, islice(inside, MOST_STEPS)), 0):
+        if aligned := next(filter(None, inside), 0):
             nearest = aligned
         elif planner.policy.requires_alignment:
             raise planner.misaligned(demand)
