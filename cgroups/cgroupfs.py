@@ -33,6 +33,9 @@ class Cgroupfs:
         self.knobs = Knobs(files, self.mounts)
         self._hierarchies = self.mounts.all
 
+    def settle(self) -> None:
+        """Wait for what a failed operation left under way. A file operation leaves nothing."""
+
     def read(self, cgroup: str, like: Values) -> Values:
         return self.knobs.read(cgroup, like)
 

@@ -76,6 +76,7 @@ class KernelEnforcer:
     def enforce(self, wanted: Wanted) -> None:
         doubt = self._doubt
         doubt.add_changes(self._last, wanted)
+        self._driver.settle()
         if self._standalone and doubt.pods and not doubt.node:
             doubt.node = not all(map(self._driver.exists, self._names.tiers.values()))
         for tries_left in reversed(range(_TRIES)):
@@ -97,14 +98,14 @@ class KernelEnforcer:
         else:
             doubt = _Doubt(pods={uid: [] for uid in uids})
         try:
+            self._driver.settle()
             self._converge(run, wanted, doubt, orphans=uids is None)
         except CgroupError as error:
             errors.append(error)
         else:
             if uids is None:
-                # A pod that could not be repaired must not fail the admission of others, but no
-                # CPU may be granted while the pool is in doubt.
-                self._last, self._doubt = wanted, _Doubt(pool=bool(errors))
+                # Even after errors: a pod that cannot be repaired must not fail others' admission.
+                self._last, self._doubt = wanted, _Doubt()
         return Repairs(run.changed, errors)
 
     def attach(self, wanted: Wanted, uid: str, container_name: str, pid: int) -> str:

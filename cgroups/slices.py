@@ -41,9 +41,11 @@ class Slices(Cgroupfs):
         with _asking("use the systemd cgroup driver"):
             self._manager = Manager(bus, clock)
 
-    def read(self, cgroup: str, like: Values) -> Values:
-        with _asking(f"read {cgroup}"):
+    def settle(self) -> None:
+        with _asking("catch up with systemd"):
             self._manager.catch_up()
+
+    def read(self, cgroup: str, like: Values) -> Values:
         found = super().read(cgroup, like)
         if found.quota and found.quota == like.quota and not self._is_saved(cgroup, found.quota):
             return replace(found, quota=replace(found.quota, fleeting=True))

@@ -20,6 +20,7 @@ PATIENCE_S: Final = 20.0
 _PATH = "/org/freedesktop/systemd1"
 _MANAGER = "org.freedesktop.systemd1.Manager"
 _NO_SUCH_JOB = "org.freedesktop.systemd1.NoSuchJob"
+_PING = Call(_PATH, "org.freedesktop.DBus.Peer", "Ping")
 _CATCH_UP_S = 5.0
 
 # What a caller sees while systemd re-executes or the bus restarts.
@@ -39,8 +40,9 @@ class Manager:
         self._bus = bus
         self._clock = clock
         self._unanswered = False
+        self._job: int | None = None
         # Not patient: a systemd that was never there will not come back.
-        bus.call(Call(_PATH, "org.freedesktop.DBus.Peer", "Ping"), PATIENCE_S)
+        bus.call(_PING, PATIENCE_S)
 
     def start(self, unit: str, properties: Properties) -> None:
         """Create a transient unit, unless it exists, and wait until it is active."""
@@ -82,21 +84,28 @@ class Manager:
         return value
 
     def catch_up(self) -> None:
-        """Wait until a call that timed out can no longer take effect behind the caller's back."""
+        """After a failure, wait until it can no longer take effect behind the caller's back."""
         if self._unanswered:
-            self._call(Call(_PATH, "org.freedesktop.DBus.Peer", "Ping"), _CATCH_UP_S)
+            self._call(_PING, _CATCH_UP_S)
+        if self._job is not None:
+            self._finishes(self._job, _CATCH_UP_S)
+            self._job = None  # One stuck job must not hold up every later change.
 
     def close(self) -> None:
         self._bus.close()
 
     def _run_job(self, member: str, signature: str, *body: object) -> None:
-        (job,) = self._manage(member, signature, *body)
+        (path,) = self._manage(member, signature, *body)
+        self._job = int(path.rpartition("/")[2])
+        if not self._finishes(self._job, PATIENCE_S):
+            raise BusError(TIMEOUT, f"the job of {member} did not finish in {PATIENCE_S:g} s")
+        self._job = None
+
+    def _finishes(self, job: int, patience: float) -> bool:
         # Asking, unlike waiting for JobRemoved, survives a lost connection, and spares systemd
         # from announcing every change of every unit to a subscriber.
-        for _ in rounds(self._clock, PATIENCE_S):
-            if not self._finds("GetJob", "u", int(job.rpartition("/")[2]), missing=_NO_SUCH_JOB):
-                return
-        raise BusError(TIMEOUT, f"the job of {member} did not finish in {PATIENCE_S:g} s")
+        polls = rounds(self._clock, patience)
+        return not all(self._finds("GetJob", "u", job, missing=_NO_SUCH_JOB) for _ in polls)
 
     def _finds(self, member: str, signature: str, key: object, *, missing: str) -> bool:
         try:
