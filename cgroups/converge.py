@@ -134,5 +134,5 @@ def _split(found: Values, changes: Values) -> tuple[Values, Values]:
     lower = {k: v for k, v in changes.limits.items() if k not in higher}
     return (
         Values(wider, changes.quota if raises else None, higher),
-        Values(narrower, None if raises else changes.quota, lower),
+        Values(narrower, None if raises else changes.quota, lower, changes.record),
     )

@@ -17,8 +17,8 @@ Observer = Callable[[str, float], None]
 class Repair:
     cgroup: str
     setting: str
-    """`cgroup` (its existence), `process`, `cpuset`, `cpu.quota`, `cpu.weight`, `memory`, `pids`
-    or `hugetlb.SIZE`."""
+    """`cgroup` (its existence), `process`, `cpuset`, `cpu.quota`, `cpu.weight`, `memory`, `pids`,
+    `hugetlb.SIZE` or `record`."""
     found: str
     wanted: str
 
@@ -54,6 +54,12 @@ class Enforcer(Protocol):
     def empty(self, grant: PodGrant) -> None:
         """Kill the pod's processes, and wait until they are gone. Beside a kubelet, do nothing."""
 
+    def records(self) -> list[bytes]:
+        """Return the `PodGrant.record` of each pod that has a cgroup. Standalone only.
+
+        Ask before the first repair, which takes a pod that is not wanted for an orphan.
+        """
+
     def dismantle(self) -> None:
         """Remove every cgroup that corelet made, and kill what runs in them."""
 
@@ -86,6 +92,9 @@ class NoEnforcer:
 
     def empty(self, grant: PodGrant) -> None:
         pass
+
+    def records(self) -> list[bytes]:
+        return []
 
     def dismantle(self) -> None:
         pass

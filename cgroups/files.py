@@ -37,6 +37,12 @@ class Files:
                 os.unlink(draft)
             raise
 
+    def attribute(self, path: str, name: str) -> bytes:
+        return os.getxattr(path, name)
+
+    def set_attribute(self, path: str, name: str, value: bytes) -> None:
+        os.setxattr(path, name, value)
+
     def mode(self, path: str) -> int:
         return stat.S_IMODE(os.stat(path).st_mode)
 

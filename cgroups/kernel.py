@@ -130,6 +130,12 @@ class KernelEnforcer:
         if self._standalone:
             self._driver.kill(self._names.pod(grant.pod))
 
+    def records(self) -> list[bytes]:
+        parents = (self._names.kubepods, *self._names.tiers.values()) if self._standalone else ()
+        pods = (path for parent in parents for path in self._driver.children(parent))
+        found = (self._driver.read(path, Values(record=b"")).record for path in pods)
+        return [record for record in found if record]
+
     def dismantle(self) -> None:
         if not self._standalone:
             return

@@ -1,5 +1,7 @@
 """Reading and writing a cgroup's settings as the files of v1 or v2."""
 
+import errno
+
 from ..cpumanager.cpuset import CpuSet
 from .errors import CgroupError
 from .files import Files
@@ -9,6 +11,7 @@ from .values import PIDS, UNLIMITED, UNSET, WEIGHT, Quota, Values, controller_of
 from .wanted import DEFAULT_PERIOD_US, NO_QUOTA
 
 _ONLINE = "/sys/devices/system/cpu/online"
+_RECORD = "user.corelet.pod"
 
 
 class Knobs:
@@ -51,6 +54,7 @@ class Knobs:
             None if cpus is None else CpuSet.parse(cpus),
             None if like.quota is None else self._read_quota(cgroup),
             limits,
+            None if like.record is None else self._read_record(cgroup),
         )
 
     def write(self, cgroup: str, changes: Values) -> None:
@@ -62,6 +66,9 @@ class Knobs:
             no_limit = "-1" if self._v1 and key != PIDS else "max"
             value = no_limit if limit == UNLIMITED else limit
             self._set(controller_of(key), cgroup, self._limit_file(key), value)
+        if changes.record is not None:
+            path, keep = self._mounts.of["cpuset"] + cgroup, self._files.set_attribute
+            attempt(f"set {_RECORD} on {path}", keep, path, _RECORD, changes.record)
 
     def enable(self, parent: str, controllers: set[str]) -> None:
         """On v2, pass controllers down to the children of `parent`, from as high up as needed."""
@@ -92,6 +99,15 @@ class Knobs:
         if key == WEIGHT:
             return "cpu.shares" if self._v1 else "cpu.weight"
         return f"{key}.limit_in_bytes" if self._v1 and key != PIDS else f"{key}.max"
+
+    def _read_record(self, cgroup: str) -> bytes | None:
+        path = self._mounts.of["cpuset"] + cgroup  # The hierarchy that systemd never prunes on v1.
+        try:
+            return if_present(f"read {_RECORD} of {path}", self._files.attribute, path, _RECORD)
+        except CgroupError as error:
+            if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+                raise
+            return b"" if error.errno == errno.ENODATA else None  # Unsupported before Linux 5.7.
 
     def _read_quota(self, cgroup: str) -> Quota | None:
         if self._v1:

@@ -28,6 +28,7 @@ from .values import (
 from .wanted import NO_QUOTA, NodeLimits, PodGrant, Wanted, container_quota, pod_limit, pod_quota
 
 _TIER_HUGEPAGES = 2**62
+_MAX_RECORD = 60_000  # An extended attribute holds 64 KiB, and a cgroup twice that in all.
 
 
 class Layout:
@@ -104,7 +105,9 @@ class Layout:
             MEMORY: memory_limit(pod_limit(pod, "memory")),
             PIDS: pids_limit(node.pod_pids),
         }
-        return replace(values, limits=limits | _hugepages(node, _by_page_size(requests)))
+        limits |= _hugepages(node, _by_page_size(requests))
+        record = grant.record if len(grant.record) <= _MAX_RECORD else b""
+        return replace(values, limits=limits, record=record)
 
     def container(self, wanted: Wanted, grant: PodGrant, name: str) -> Values:
         node, values = wanted.node, self.container_cpus(wanted, grant, name)

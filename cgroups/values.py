@@ -51,11 +51,12 @@ class Values:
     quota: Quota | None = None
     limits: Mapping[str, int] = field(default_factory=dict)
     """By WEIGHT (shares on v1), MEMORY, PIDS or a `hugetlb` key."""
+    record: bytes | None = None
     any_wider: bool = False
     """The cpuset only has to cover `cpus`, as an empty one on v2 does by inheriting."""
 
     def __bool__(self) -> bool:
-        return self.cpus is not None or self.quota is not None or bool(self.limits)
+        return bool(self.limits) or (self.cpus, self.quota, self.record) != (None, None, None)
 
     def differing_from(self, found: "Values") -> "Values":
         """Keep the settings that `found` has too, but with another value."""
@@ -67,6 +68,7 @@ class Values:
                 for key, limit in self.limits.items()
                 if found.limits.get(key, limit) != limit
             },
+            None if found.record in (None, self.record) else self.record,
         )
 
     def described(self) -> Iterator[tuple[str, str]]:
@@ -77,6 +79,8 @@ class Values:
             yield "cpu.quota", str(self.quota)
         for key, limit in self.limits.items():
             yield key, {UNLIMITED: "max", UNSET: "unset"}.get(limit, str(limit))
+        if self.record is not None:
+            yield "record", f"{len(self.record)} bytes"
 
 
 Tree = dict[str, Values]

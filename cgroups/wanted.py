@@ -26,6 +26,9 @@ class PodGrant:
     quota_lifted: bool = False
     """The runtime is about to write a rounded container quota, which cgroup v1 refuses under an
     exact pod quota. Meanwhile the pod has none, and its containers' are left to the runtime."""
+    record: bytes = b""
+    """Standalone, this is kept on the pod's cgroup, to rebuild a lost ledger from. Any local user
+    can read it."""
 
     @property
     def held(self) -> CpuSet:

@@ -64,6 +64,7 @@ class Group:
     """The controllers with files here. On v2 this is the parent's `passed_on`."""
     passed_on: set = field(default_factory=set)
     written: dict = field(default_factory=dict)
+    attributes: dict = field(default_factory=dict)
     children: dict = field(default_factory=dict)
     pids: set = field(default_factory=set)
     locked: bool = False
@@ -139,6 +140,7 @@ class FakeKernel:
                 if self.version == 2:
                     found[path]["cpuset.cpus"] = str(self._effective(group))
                 found[path]["cgroup.procs"] = frozenset(group.pids)
+                found[path] |= {name: value for name, value in group.attributes.items() if value}
         return found
 
     def is_dir(self, path):
@@ -192,6 +194,15 @@ class FakeKernel:
     def replace(self, path, text):
         self.read(path)
         self.plain_files[path] = text
+
+    def attribute(self, path, name):
+        attributes = self._folder(path).attributes
+        return attributes[name] if name in attributes else fail(errno.ENODATA)
+
+    def set_attribute(self, path, name, value):
+        if len(value) > 65536:
+            fail(errno.E2BIG)
+        self._folder(path).attributes[name] = value
 
     def mode(self, path):
         return self._folder(path).mode if self.is_dir(path) else self._file(path) and 0o644

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from corelet.systemd.bus import BusError
 
-_HARMLESS = {"read", "mode", "folders", "lock", "Ping", "Get", "GetUnit", "GetJob"}
+_HARMLESS = {"read", "attribute", "mode", "folders", "lock", "Ping", "Get", "GetUnit", "GetJob"}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Drift, orphans and ownership, on every back end."""
 
+from dataclasses import replace
+
 import pytest
 
 from corelet.cgroups.enforcer import Repair
@@ -52,6 +54,22 @@ def test_a_later_daemon_removes_the_orphans_of_an_earlier_one(rig):
     assert Repair(first.pod_path(PINNED), "cgroup", "present", "absent") in repairs.fixed
     assert not rig.view.exists(first.pod_path(PINNED))
     assert (rig.is_alive(orphan), rig.cpus_of(kept)) == (False, str(rig.online))
+
+
+def test_a_later_daemon_finds_what_an_earlier_one_recorded(rig):
+    def recording(*records):
+        pods = (PINNED, LIMITED, pod("huge"))
+        return rig.wanted(
+            *(replace(grant(p), record=r) for p, r in zip(pods, records, strict=True))
+        )
+
+    first = rig.open()
+    assert first.records() == []
+    first.enforce(recording(b"one", b"two", b"small"))
+    first.enforce(recording(b"one", b"\0changed", b"x" * 100_000))
+    first.close()
+    rig.reload()
+    assert rig.open().records() == [b"one", b"\0changed"]
 
 
 def test_a_strangers_processes_are_confined_but_never_killed(rig):
