@@ -83,22 +83,21 @@ class Pass:
                 inherits = not found.cpus and self._driver.mounts.version == 2
                 values = replace(values, cpus=None if inherits else found.cpus | values.cpus)
             changes = values.differing_from(found)
-            if changes.limits.get(MEMORY, found.limits.get(MEMORY, 0)) < found.limits.get(
-                MEMORY, 0
-            ):
-                limits = dict(changes.limits)
-                # Set the limit aside while it is checked, so that a refusal spares the rest.
-                lower, whole, changes = limits.pop(MEMORY), changes, replace(changes, limits=limits)
-                self._check_memory(path, lower)
-                changes = whole
+        if MEMORY in changes.limits and not self._fits(path, found, changes.limits[MEMORY]):
+            others = {key: limit for key, limit in changes.limits.items() if key != MEMORY}
+            changes = replace(changes, limits=others)
         return found, changes
 
-    def _check_memory(self, path: str, limit: int) -> None:
-        used = self._driver.knobs.memory_in_use(path)
-        if used and used >= limit:
-            raise CgroupError(
-                f"cannot lower the memory limit of {path} to {limit} bytes: it is using {used}"
-            )
+    def _fits(self, path: str, found: Values, limit: int) -> bool:
+        """Refuse a memory limit that v1 would reject, and v2 would meet by killing."""
+        with self.step():
+            lowers = limit < found.limits[MEMORY]
+            if lowers and (used := self._driver.knobs.memory_in_use(path)) > limit:
+                raise CgroupError(
+                    f"cannot lower the memory limit of {path} to {limit} bytes: it is using {used}"
+                )
+            return True
+        return False
 
     def _write(self, path: str, changes: Values, *, required: bool) -> bool:
         """Return whether the cgroup has the values now. One that has vanished is no error."""

@@ -180,7 +180,7 @@ class KernelEnforcer:
                     elif path not in remove:
                         tree |= self._survey.unknown_pod(wanted, path)
         run.run(tree, create, sorted(remove))
-        if doubt.node:
+        if doubt.node and run.changed:
             self._claim()
         if doubt.node and self.version == 1:
             for path, pid in self._driver.bring_back(tree):

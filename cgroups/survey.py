@@ -7,6 +7,7 @@ and on v1 they would stop their parents from shrinking.
 
 from dataclasses import replace
 
+from ..cpumanager.cpuset import CpuSet
 from ..kube.pod import QosClass
 from .cgroupfs import Cgroupfs
 from .layout import Layout
@@ -35,11 +36,11 @@ class Survey:
         if cpus_only and not self._v1 and not grant.held:
             return tree  # Its children inherit.
         container = layout.container_cpus if cpus_only else layout.container
-        for child, name in self._containers(path, grant).items():
-            if name is None:
-                tree[child] = self._under_quota(child, self._stranger(wanted, grant, child), values)
-            else:
-                tree[child] = self._under_quota(child, container(wanted, grant, name), values)
+        children, shared = self._containers(path, grant), layout.container_cpus(wanted, grant, None)
+        unseen = [cpus for name, cpus in grant.cpus.items() if name not in children.values()]
+        for child, name in children.items():
+            own = container(wanted, grant, name) if name else self._stranger(child, shared, unseen)
+            tree[child] = self._under_quota(child, own, values)
             tree |= self._nested(child, tree[child])
         return tree
 
@@ -58,13 +59,8 @@ class Survey:
     def unknown_pod(self, wanted: Wanted, path: str) -> Tree:
         """Confine a pod that has no grant to the pool."""
         in_tier = any(path.startswith(f"{tier}/") for tier in self._names.tiers.values())
-        tree = {path: self._layout.shared(wanted) if in_tier else Values(wanted.pool)}
-        # On v2 its children keep their cpusets, which cannot reach outside the pod's.
-        below = self._children(path) if self._v1 else []
-        for child in below:
-            tree[child] = Values(wanted.pool)
-            below += self._children(child)
-        return tree
+        values = self._layout.shared(wanted) if in_tier else Values(wanted.pool)
+        return {path: values} | self._nested(path, values)
 
     def _containers(self, path: str, grant: PodGrant) -> dict[str, str | None]:
         """Return the pod's children, each with the name of its container if it is one."""
@@ -75,12 +71,11 @@ class Survey:
         names = {identity: name for name, identity in grant.container_ids.items()}
         return {child: names.get(runtime_id(leaf_of(child))) for child in found}
 
-    def _stranger(self, wanted: Wanted, grant: PodGrant, child: str) -> Values:
-        values = self._layout.container_cpus(wanted, grant, None)
-        # Already on the pod's own CPUs, it is a pinned container whose id has yet to be reported,
-        # as after an import or while a shim is away. It must not be moved.
-        cpus = self._driver.read(child, values).cpus if grant.held else None
-        return Values(cpus) if cpus and cpus <= grant.held else values
+    def _stranger(self, child: str, shared: Values, unseen: list[CpuSet]) -> Values:
+        # On the CPUs of a container that was not found, it is that container, whose id has yet to
+        # be reported, as after an import or while a shim is away. It must not be moved.
+        cpus = self._driver.read(child, shared).cpus if unseen else None
+        return Values(cpus) if cpus and any(cpus <= own for own in unseen) else shared
 
     def _nested(self, top: str, values: Values) -> Tree:
         tree, parents = {}, [(top, values)]
@@ -89,18 +84,17 @@ class Survey:
                 if parent == top and leaf_of(child) == NESTED_CONTAINER and not self._standalone:
                     tree[child] = replace(above, limits={})
                 elif self._v1:
-                    tree[child] = self._under_quota(
-                        child, self._within(child, parent, above), above
-                    )
+                    own = self._within(child, parent, above)
+                    tree[child] = self._under_quota(child, own, above)
                 else:
                     continue
                 parents.append((child, tree[child]))
         return tree
 
     def _within(self, child: str, parent: str, above: Values) -> Values:
-        """Give a workload's own v1 cpuset what v2 would: its part of the parent's, or all."""
+        """Give another's v1 cpuset what v2 would: its part of the parent's, or all."""
         cpus = self._driver.read(child, Values(above.cpus)).cpus
-        if not cpus or not above.cpus:
+        if cpus is None or not above.cpus:
             return Values()
         if cpus == self._driver.read(parent, Values(above.cpus)).cpus:
             return Values(above.cpus)

@@ -90,9 +90,11 @@ def test_repair_puts_back_the_cpus_and_processes_that_hotplug_took(fake):
     enforcer, pinned, shared = fake.open(), pod("pinned", 1), pod("shared")
     enforcer.enforce(wanted := fake.wanted(grant(pinned, main="5"), shared))
     pids = [fake.start(enforcer, wanted, each)[0] for each in (pinned, shared)]
+    fake.make(f"{fake.names.container(pinned, 'main')}/nested", pids[0])
     fake.kernel.set_online("0-4,7")
     fake.kernel.set_online("0-7")
     repairs = enforcer.repair(wanted)
+    assert repairs.errors == []
     assert list(map(fake.cpus_of, pids)) == ["5", "0-4,6-7"]
     assert ("process" in {each.setting for each in repairs.fixed}) == (fake.view.version == 1)
 

@@ -1,5 +1,6 @@
 """What only a whole machine shows of the cgroup drivers: hotplug, and systemd coming and going."""
 
+import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -89,14 +90,20 @@ def test_processes_get_their_cpus_back_after_hotplug(rig):
     wait_for_value(lambda: list(map(rig.cpus_of, pids)), ["4", "0-3,5-7"])
 
 
-@pytest.mark.parametrize("upset", ["daemon-reexec", "restart dbus.service"])
-def test_the_driver_carries_on_after(systemd, upset):
+@pytest.mark.parametrize("upset", ["daemon-reload", "daemon-reexec", "restart dbus.service"])
+def test_no_change_fails_during(systemd, upset):
     enforcer, first, second = systemd.open(), limited("first", 417), limited("second", 365)
     enforcer.enforce(systemd.wanted(first))
-    run("systemctl", *upset.split())
+    with subprocess.Popen(["systemctl", *upset.split()]) as command:
+        while command.poll() is None:
+            enforcer.enforce(systemd.wanted(first, second))
+            enforcer.enforce(systemd.wanted(first))
+    assert command.returncode == 0
     enforcer.enforce(systemd.wanted(first, second))
     quotas = [systemd.view.quota(enforcer.pod_path(each)) for each in (first, second)]
     assert quotas == ["41700 100000", "36500 100000"]
+    enforcer.dismantle()
+    assert systemd.leftovers() == []
 
 
 def test_the_driver_works_while_there_is_no_bus(systemd):

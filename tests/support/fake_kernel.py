@@ -99,11 +99,11 @@ class FakeKernel:
 
     # What happens to a machine.
 
-    def spawn(self, memory=0):
+    def spawn(self, parent=None):
         pid = next(self._next_pid)
-        self.memory[pid] = memory
+        self.memory[pid] = 0
         for root in self.roots.values():
-            root.pids.add(pid)
+            (self._group_of(parent, root) if parent else root).pids.add(pid)
         return pid
 
     def end(self, pid):

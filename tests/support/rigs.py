@@ -169,6 +169,10 @@ class FakeRig(Rig):
     def allocate(self, pid, size):
         self.kernel.memory[pid] = size
 
+    def fork(self, pid, count):
+        for _ in range(count):
+            self.kernel.spawn(parent=pid)
+
     def end(self, pid):
         self.kernel.end(pid)
 
@@ -208,6 +212,9 @@ class RealRig(Rig):
     def allocate(self, pid, size):
         program = f"held = b'x' * {size}; print(flush=True); input()"
         self.tell(pid, f'exec {sys.executable} -S -c "{program}"')
+
+    def fork(self, pid, count):
+        self.tell(pid, f"for each in $(seq {count}); do sleep 120 & done; echo")
 
     def end(self, pid):
         self._processes[pid].kill()

@@ -101,6 +101,21 @@ def test_a_pinned_container_stays_put_while_its_id_is_unknown(rig, enforcer):
     assert (rig.cpus_of(pid), rig.cpus_of(sandbox)) == ("1", rig.without("1"))
 
 
+def test_a_pinned_container_stays_put_while_its_whole_pod_is_unknown(rig, enforcer):
+    pid, container = run(rig, PINNED, "aa")
+    rig.write_cpus(container, "1")
+    assert enforcer.repair(rig.wanted()).errors == []
+    assert rig.cpus_of(pid) == "1"
+
+
+def test_a_stranger_leaves_the_cpus_of_a_container_that_is_running(rig, enforcer):
+    run(rig, PINNED, "aa")
+    pid, sandbox = run(rig, PINNED, "sandbox")
+    rig.write_cpus(sandbox, "1")
+    enforcer.enforce(rig.wanted(grant(PINNED, {"main": "aa"}, main="1")))
+    assert rig.cpus_of(pid) == rig.without("1")
+
+
 def test_cruns_nested_cgroup_is_the_container_too(rig, enforcer):
     pid, container = run(rig, PINNED, "aa", "crio")
     nested = rig.make(f"{container}/container", pid)

@@ -133,6 +133,9 @@ def test_memory_is_resized_both_ways_but_never_below_use(rig):
     ):
         enforcer.enforce(sized("900m", "8Mi"))
     assert changes == []
+    # A repair has no request to refuse, so it sets what it safely can.
+    assert len(enforcer.repair(sized("900m", "8Mi")).errors) == 2
+    assert rig.view.quota(container) == "90000 100000"
     assert rig.is_alive(pid)
 
 
@@ -159,6 +162,16 @@ def test_emptying_a_pod_kills_its_processes_and_no_others(rig):
     enforcer.empty(doomed)
     assert not enforcer.occupied(doomed)
     assert list(map(rig.is_alive, inside + others)) == [False, False, True, True]
+
+
+def test_a_pod_of_many_processes_is_emptied(rig):
+    enforcer = rig.open()
+    enforcer.enforce(wanted := rig.wanted(BEST_EFFORT, pod_pids=400))
+    pid, container = rig.start(enforcer, wanted, BEST_EFFORT)
+    rig.fork(pid, 300)
+    assert len(rig.view.pids(container)) > 300
+    enforcer.empty(wanted.pods[BEST_EFFORT.uid])
+    assert not enforcer.occupied(wanted.pods[BEST_EFFORT.uid])
 
 
 def test_a_container_can_run_again_after_its_process_ends(rig):
