@@ -106,11 +106,22 @@ class _Walk:
         for area in areas:
             if not self.spend():
                 return
-            choices = planner.allocator.alternatives(
-                demand.count, area & reusable, area & available
-            )
-            for number, cpus in enumerate(choices):
+            for number, cpus in enumerate(self._choices(demand.count, area & available, reusable)):
                 if number and not self.spend():
                     return
                 if (cpus & reusable).bit_count() >= least_reused:
                     yield {**plan, demand.name: cpus}
+
+    def _choices(self, count: int, candidates: int, reusable: int) -> Iterator[int]:
+        """The allocator may leave a little in every node, so also try filling them in turn."""
+        allocator = self._planner.allocator
+        seen = {0}
+        for cpus in allocator.alternatives(count, candidates & reusable, candidates):
+            seen.add(cpus)
+            yield cpus
+        nodes = [node & candidates for node in self._planner.layout.nodes if node & candidates]
+        for order in (nodes, nodes[::-1]) if self._hinted and len(nodes) > 1 else ():
+            cpus = allocator.take(count, *(node & reusable for node in order), *order)
+            if cpus not in seen:
+                seen.add(cpus)
+                yield cpus

@@ -79,7 +79,7 @@ class _Shares:
     def best(self) -> dict[int, int]:
         limit = 0
         while not (found := self._search(self._richest, limit)):
-            limit = 2 * limit + 2 * self._group
+            limit = 3 * limit + 2 * self._group
         # Short of the ideal, another node may do better by standing elsewhere in the round.
         if loss := found[0]:
             near = {count for count, losses in self._losses_if_in.items() if min(losses) <= loss}
@@ -117,11 +117,14 @@ class _Shares:
         """
         bits, width, rest = len(places), len(self._richest), self._rest
         ceiling = limit + 1 << 3 * bits
+        most = [min(len(self._losses_if_in[self._counts[p]]) - 1, rounds + 1) for p in places]
+        to_come = sum(most)
         # A state is: nodes chosen, groups dealt, and whether the last round has stopped.
         states = {(0, 0, False): 0}
         for step, place in enumerate(places, start=1):
             losses = self._losses_if_in[self._counts[place]]
             bit = 1 << bits - step
+            to_come -= most[step - 1]
             undealt = (1 << bits) + bit
             out = (self._loss_if_out[self._counts[place]] << 3 * bits) + (bit << 2 * bits) + undealt
             # A move is: nodes chosen, groups dealt, its cost, and whether it is after the stop.
@@ -139,7 +142,8 @@ class _Shares:
                     slots = width - chosen - more
                     if (
                         0 <= slots <= bits - step
-                        and 0 <= rest - dealt - extra <= slots * (rounds + 1)
+                        and 0 <= rest - dealt - extra <= to_come
+                        and rest - dealt - extra <= slots * (rounds + 1)
                         and not (stopped and late is False)
                     ):
                         state = (chosen + more, dealt + extra, stopped or bool(late))

@@ -12,6 +12,12 @@ from .core_kinds import slow_by_threads
 _DEFAULT_COLUMNS: Final = ["cpu", "core", "socket", "node", "", "l1d", "l1i", "l2", "l3"]
 _LIMITS: Final = {"cpu": MAX_ID, "node": MAX_NODES - 1}
 _ADVICE: Final = "expected the output of `lscpu -p` or `lscpu -e`"
+_NAME = re.compile(
+    "cpu|core|socket|node|cluster|book|drawer|online|configured|address|polarization"
+    "|modelname|microcode|bogomips|(max|min|scal)?mhz%?"
+)
+_CACHE = re.compile(r"(l[0-9][di]?:?)*")
+"""Cache columns may be joined by colons, and a blank column may stand before them."""
 _NUMBER = re.compile(r"[0-9]{1,10}")
 
 Row = dict[str, str]
@@ -35,66 +41,69 @@ def _decode(data: bytes) -> str:
     else:
         encoding = "utf-8-sig"
     # Only ASCII matters, so dropping NULs also reads UTF-16 that has no byte-order mark.
-    return data.decode(encoding, errors="replace").replace("\0", "")
+    text = data.decode(encoding, errors="replace").replace("\0", "")
+    return re.sub(r"\x1b\[[0-9;]*m", "", text)  # A terminal's colours.
 
 
 def _rows(text: str) -> Iterator[tuple[int, Row]]:
-    columns: list[str] | None = None
-    comment = ""
-    for number, raw in enumerate(text.splitlines(), start=1):
-        line = raw.strip().lower()
-        if line.startswith("#"):
-            if _is_header(line[1:]) or not _is_header(comment):
-                comment = line[1:]
-        elif columns is None and _is_header(line):
-            columns = _split(line)
-        elif line:
-            columns = columns or _implied_columns(comment, line, number)
-            yield number, _row(columns, _split(line), number)
-    if columns is None:
+    lines = {n: line.strip().lower() for n, line in enumerate(text.splitlines(), 1) if line.strip()}
+    # What stands above the header, such as a shell prompt, is no part of the listing.
+    start = next((number for number, line in lines.items() if _is_header(line)), 0)
+    rows = {
+        n: _split(line)
+        for n, line in lines.items()
+        if n > start and not line.startswith(("#", "```"))
+    }
+    if not rows:
         raise TopologyError(f"no CPUs are listed; {_ADVICE}")
+    columns = _split(lines[start]) if start else _default_columns(rows)
+    if "cpu" not in columns:
+        raise TopologyError("there is no CPU column; add it, as in `lscpu -p=CPU,CORE,SOCKET,NODE`")
+    for number, cells in rows.items():
+        yield number, _row(columns, cells, number)
 
 
 def _split(line: str) -> list[str]:
-    return [cell.strip().strip('"') for cell in line.split(",")] if _is_csv(line) else line.split()
-
-
-def _is_csv(line: str) -> bool:
-    # A table can hold commas too, as decimal marks, but never in its first cell.
-    return "," in line.strip().split(" ", 1)[0].split("\t", 1)[0]
+    line = line.lstrip("# ")
+    # A table can hold commas too, as decimal marks, but not in its first cell.
+    if re.match(r"[^\s,]*\s*,", line):
+        return [cell.strip().strip('"') for cell in line.split(",")]
+    return line.split()
 
 
 def _is_header(line: str) -> bool:
     cells = _split(line)
-    return "cpu" in cells and all(re.fullmatch(r"[a-z0-9:%-]*", cell) for cell in cells)
+    names = sum(1 for cell in cells if _NAME.fullmatch(cell))
+    caches = sum(1 for cell in cells if _CACHE.fullmatch(cell))
+    return names > 0 and 2 * (names + caches) > len(cells)
 
 
-def _implied_columns(comment: str, line: str, number: int) -> list[str]:
-    """Find the columns in the comment above the first row; failing that, assume the default."""
-    if _is_header(comment):
-        return _split(comment)
-    if {"core", "socket", "node"} & set(_split(comment)):
-        raise TopologyError("there is no CPU column; add it, as in `lscpu -p=CPU,CORE,SOCKET,NODE`")
-    cells = _split(line)
-    if len(cells) < 4 or any(cells[4:5]) or not _NUMBER.fullmatch(cells[0]):
+def _default_columns(rows: dict[int, list[str]]) -> list[str]:
+    """A listing that lost its comments can still be read if it is that of plain `lscpu -p`."""
+    number, first = next(iter(rows.items()))
+    if len(first) < 5 or first[4] or not _NUMBER.fullmatch(first[0]):
         raise TopologyError(f"line {number}: no header names a CPU column; {_ADVICE}")
-    return (_DEFAULT_COLUMNS + [""] * len(cells))[: len(cells)]
+    return _DEFAULT_COLUMNS[: max(map(len, rows.values()))]
 
 
 def _row(columns: list[str], cells: list[str], number: int) -> Row:
-    if "modelname" in columns and len(cells) > len(columns):  # A name has spaces in it.
+    surplus = len(cells) - len(columns)
+    if surplus > 0 and "modelname" in columns:  # A name has spaces in it.
         start = columns.index("modelname")
-        del cells[start : start + len(cells) - len(columns)]
-    row = {
+        del cells[start : start + surplus]
+    elif surplus < 0:  # An offline CPU has no caches, and lscpu may give it fewer cells for them.
+        caches = [place for place, name in enumerate(columns) if _CACHE.fullmatch(name)]
+        blank = cells[caches[0] : caches[-1] + 1 + surplus] if caches else []
+        if -surplus <= len(caches) and not any(blank):
+            cells[caches[0] : caches[0]] = [""] * -surplus
+    if len(cells) != len(columns):
+        raise TopologyError(f"line {number}: {len(cells)} cells under {len(columns)} columns")
+    return {
         name: value
-        for column, cell in zip(columns, cells, strict=False)
+        for column, cell in zip(columns, cells, strict=True)
         for name, value in zip(column.split(":"), cell.split(":"), strict=False)
         if value not in ("", "-")
     }
-    # An offline CPU has no caches, and lscpu may leave their cells out.
-    if len(cells) > len(columns) or (len(cells) < len(columns) and ("core" in row or cells[-1])):
-        raise TopologyError(f"line {number}: {len(cells)} cells under {len(columns)} columns")
-    return row
 
 
 def _cpus(rows: dict[int, Row]) -> Iterator[Cpu]:

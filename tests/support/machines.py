@@ -164,8 +164,8 @@ def write_sysfs(root, topology, *, node_memory=None, offline=NO_CPUS):
     for node, cpus in topology.numa_nodes.items():
         folder = f"system/node/node{node}"
         files[f"{folder}/cpulist"] = cpus
-        row = topology.distances[node]
-        files[f"{folder}/distance"] = " ".join(str(row[other]) for other in topology.numa_nodes)
+        row = topology.distances.get(node, {})
+        files[f"{folder}/distance"] = " ".join(str(row.get(n, 10)) for n in topology.numa_nodes)
         if node_memory is not None:
             files[f"{folder}/meminfo"] = f"Node {node} MemTotal: {node_memory // 1024} kB"
     for name, value in files.items():
