@@ -19,10 +19,17 @@ from .reports import (
 
 
 def synchronize(
-    ledger: Ledger, sandboxes: Sequence[SandboxReport], containers: Sequence[ContainerReport]
+    ledger: Ledger,
+    sandboxes: Sequence[SandboxReport],
+    containers: Sequence[ContainerReport],
+    *,
+    stop_awaiting: bool = False,
 ) -> Ledger:
-    """Never refuses. A pod that cannot have its CPUs yet is a conflict until it can."""
-    ledger = _retire_all_but(ledger, {sandbox.pod.uid for sandbox in sandboxes})
+    """Never refuses. A pod that cannot have its CPUs yet is a conflict until it can.
+
+    With `stop_awaiting`, pods that have not come back since a reboot are forgotten.
+    """
+    ledger = _retire_all_but(ledger, {sandbox.pod.uid for sandbox in sandboxes}, stop_awaiting)
     by_pod = defaultdict(list)
     for container in containers:
         by_pod[container.pod_uid].append(container)
@@ -41,10 +48,10 @@ def synchronize(
     return ledger
 
 
-def _retire_all_but(ledger: Ledger, running: set[str]) -> Ledger:
+def _retire_all_but(ledger: Ledger, running: set[str], stop_awaiting: bool) -> Ledger:
     for uid, entry in ledger.entries.items():
         started_by_runtime = entry.sandbox_id or not ledger.settings.standalone
-        if uid not in running and started_by_runtime and not entry.awaited:
+        if uid not in running and started_by_runtime and (stop_awaiting or not entry.awaited):
             # One that was dormant already has had its time to come back.
             ledger = stop_sandbox(ledger, uid, "", removed=not entry.live)
     return ledger

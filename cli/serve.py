@@ -33,6 +33,12 @@ from .output import DAEMON_FAILED, Failure
     type=PATH,
     help="A static kubelet's cpu_manager_state, taken over if corelet has no state of its own.",
 )
+@click.option(
+    "--pod-resources-socket",
+    type=PATH,
+    help="Where to serve the PodResources API, in kubelet mode.  "
+    "[default: pod-resources/kubelet.sock beside --socket]",
+)
 def serve(**flags: Any) -> None:
     """Run the daemon.
 

@@ -44,7 +44,8 @@ class Engine:
         self._store = store
         self._enforcer = enforcer
         self._journal = journal
-        self._wanted = Projection().wanted
+        self._projection = Projection()
+        self._wanted = self._projection.wanted
 
     def commit(self, requests: Sequence[Request]) -> list[Outcome]:
         """Make the changes in order, with one save for all of them."""
@@ -86,6 +87,11 @@ class Engine:
         self._journal.repaired(repairs)
         if repairs.errors or uids is None:
             self._set_problem("cgroups", repairs.errors[0] if repairs.errors else None)
+
+    def lift_quotas(self, uids: frozenset[str]) -> None:
+        """Leave these pods, and no others, without a quota. See `PodGrant.quota_lifted`."""
+        changed, self._projection.lifted = uids ^ self._projection.lifted, uids
+        self.repair(changed & self.ledger.entries.keys())
 
     def attach(self, uid: str, container: str, pid: int) -> str:
         """Move a process into a container's cgroup, and return its path, if there is one."""

@@ -19,3 +19,4 @@ class Options:
     cgroup_driver: str | None
     cgroup_root: str | None
     import_state: Path | None
+    pod_resources_socket: Path | None = None

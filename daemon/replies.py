@@ -74,7 +74,9 @@ def cpu_messages(topology: Topology) -> list[api.Cpu]:
     ]
 
 
-def assignment(ledger: Ledger, uid: str, container: str) -> api.Assignment:
+def assignment(
+    ledger: Ledger, uid: str, container: str, cgroup_version: int | None = None
+) -> api.Assignment:
     entry = ledger.require(uid)
     limits = node_limits(ledger.settings)
     return api.Assignment(
@@ -83,6 +85,8 @@ def assignment(ledger: Ledger, uid: str, container: str) -> api.Assignment:
         cpu_period=limits.cfs_period_us,
         exclusive=container in entry.granted,
         inherits_cpuset=not entry.held,
+        # On v1 a cpuset cannot reach beyond its parent's.
+        widest_cpuset=str(ledger.shared_cpus if cgroup_version == 1 else limits.online),
     )
 
 

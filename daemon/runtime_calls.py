@@ -14,11 +14,18 @@ from ..admission.ledger import Ledger
 from ..admission.refusal import Refusal
 from ..admission.reports import ContainerReport
 from ..admission.synchronize import synchronize
+from ..cgroups.enforcer import Enforcer
 from ..kube.errors import InputError
 from ..proto.v1 import resource_manager_pb2 as api
 from . import replies
 from .calls import Calls, rpc, wait_for
+from .engine import Engine
+from .journal import Journal
+from .metrics import Metrics
+from .quota_lifts import QuotaLifts
 from .requests import read_container, read_sandbox, read_uid
+from .shim_contact import ShimContact
+from .writer import Writer
 
 RECHECK_SECONDS: Final = (0.2, 1, 3)
 """The runtime writes a container's cgroup after our reply, and the kubelet the pod's after that."""
@@ -30,11 +37,20 @@ _log = structlog.get_logger()
 
 
 class RuntimeCalls(Calls):
+    def __init__(
+        self, engine: Engine, writer: Writer, enforcer: Enforcer, journal: Journal, metrics: Metrics
+    ) -> None:
+        super().__init__(engine, writer, enforcer, journal, metrics)
+        self.shim = ShimContact()
+        self._cgroup_version = enforcer.version
+        self._lifts = QuotaLifts(engine, writer)
+
     @rpc
     def StartSandbox(
         self, request: api.StartSandboxRequest, context: grpc.ServicerContext
     ) -> api.StartSandboxResponse:
         sandbox = read_sandbox(request.sandbox)
+        self.shim.saw(request.sandbox)
         change = partial(lifecycle.start_sandbox, sandbox=sandbox)
         ledger, refusal = self._admit(context, Entry(sandbox.pod), change)
         if refusal is not None:
@@ -75,8 +91,9 @@ class RuntimeCalls(Calls):
     def StartContainer(
         self, request: api.StartContainerRequest, context: grpc.ServicerContext
     ) -> api.StartContainerResponse:
-        uid = read_container(request.container).pod_uid
-        wait_for(context, self._writer.call(partial(self._check, uid)))
+        container = read_container(request.container)
+        self._writer.call(partial(self._lifts.end, container.pod_uid, container.name))
+        wait_for(context, self._writer.call(partial(self._check, container.pod_uid)))
         return api.StartContainerResponse()
 
     @rpc
@@ -106,12 +123,20 @@ class RuntimeCalls(Calls):
     ) -> api.SynchronizeResponse:
         sandboxes = list(_readable(request.sandboxes, read_sandbox))
         containers = list(_readable(request.containers, read_container))
-        change = partial(synchronize, sandboxes=sandboxes, containers=containers)
+        change = partial(
+            synchronize,
+            sandboxes=sandboxes,
+            containers=containers,
+            stop_awaiting=self.shim.pods_had_time_to_return,
+        )
         ledger = self._change(context, change, is_fact=True)
+        self.shim.synchronized()
+        for sandbox in request.sandboxes:
+            self.shim.saw(sandbox)
         listed = {sandbox.pod.uid for sandbox in sandboxes}
         return api.SynchronizeResponse(
             assignments={
-                container.id: replies.assignment(ledger, container.pod_uid, container.name)
+                container.id: self._assignment(ledger, container)
                 for container in containers
                 if container.pod_uid in listed and not container.exited
             }
@@ -125,13 +150,19 @@ class RuntimeCalls(Calls):
         container: ContainerReport,
         change: Change,
     ) -> _Reply:
+        if self._cgroup_version == 1 and not self._engine.ledger.settings.standalone:
+            # The writer takes work in order, so this is done by the time that the change is.
+            self._writer.call(partial(self._lifts.begin, container.pod_uid, container.name))
         try:
             ledger = self._change(context, change)
         except Refusal as refusal:
+            self._writer.call(partial(self._lifts.end, container.pod_uid, container.name))
             self._journal.asked(asking, self._engine.ledger.settings, refusal)
             return reply(reason=refusal.reason, message=refusal.message)
-        assignment = replies.assignment(ledger, container.pod_uid, container.name)
-        return reply(admitted=True, assignment=assignment)
+        return reply(admitted=True, assignment=self._assignment(ledger, container))
+
+    def _assignment(self, ledger: Ledger, container: ContainerReport) -> api.Assignment:
+        return replies.assignment(ledger, container.pod_uid, container.name, self._cgroup_version)
 
     def _check(self, uid: str) -> None:
         entry = self._engine.ledger.entries.get(uid)

@@ -1,6 +1,7 @@
 """Starting the daemon, running it, and stopping it."""
 
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -29,12 +30,15 @@ from .config import load_config
 from .engine import Engine
 from .health import SERVICE, Health
 from .journal import Journal
+from .kubelet_checks import disagreements
 from .locks import listen, sole_folder, sole_socket
 from .metrics import LedgerGauges, Metrics
 from .options import SIGNALS, Options
+from .pod_resources import PodResources
 from .recovery import recover
 from .service import ResourceManager
 from .settings import derive_settings
+from .shim_contact import shim_settings
 from .upkeep import Upkeep
 from .web import parse_address, serving_http
 from .writer import Writer
@@ -68,9 +72,10 @@ def serve(options: Options) -> None:
 
         metrics = Metrics()
         journal = Journal(metrics)
+        root = options.cgroup_root or config.cgroup_root or "/"
         enforcer = open_enforcer(
             driver,
-            options.cgroup_root or config.cgroup_root or "/",
+            root,
             standalone=settings.standalone,
             observe=metrics.observe_cgroup,
         )
@@ -85,9 +90,25 @@ def serve(options: Options) -> None:
         http = address and stack.enter_context(serving_http(address, metrics.registry, health))
 
         def describe() -> api.GetStatusResponse:
-            return api.GetStatusResponse(cgroup_driver=driver, problems=health.problems())
+            shim = None if settings.standalone else shim_settings(upkeep.config)
+            return api.GetStatusResponse(
+                cgroup_driver=driver, problems=health.problems(), shim=shim
+            )
 
         service = ResourceManager(engine, writer, enforcer, journal, metrics, describe=describe)
+        if not settings.standalone:
+            shim = service.shim
+            metrics.registry.register(shim)
+            health.sources += [
+                shim.problems,
+                lambda: disagreements(
+                    upkeep.config, engine.ledger.settings.reserved, driver, root, shim.pod_cgroup
+                ),
+            ]
+            pod_resources = PodResources(
+                lambda: engine.ledger, lambda: upkeep.config.kubelet_pod_resources_socket
+            )
+            stack.enter_context(pod_resources.serving(options))
         writer.start()
         stack.callback(writer.stop, GRACE_SECONDS)
         writer.call(upkeep.start).result()
@@ -145,13 +166,15 @@ def _run_until_stopped(writer: Writer, upkeep: Upkeep, health: Health) -> None:
         # The writer feeds the watchdog itself, so a writer that hangs gets the daemon restarted.
         writer.every(lambda: timeout / 4, lambda: notifier.send("WATCHDOG=1"))
     notifier.send("READY=1")
+    threading.Thread(target=_keep_fresh, args=(health,), name="health", daemon=True).start()
+    # Not sigtimedwait, which makes a signal up if its time runs out while the process is frozen.
+    while signal.sigwait(SIGNALS) == signal.SIGHUP:
+        notifier.send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        writer.call(upkeep.reload).add_done_callback(lambda _: notifier.send("READY=1"))
+    notifier.send("STOPPING=1")
+
+
+def _keep_fresh(health: Health) -> None:
     while True:
-        received = signal.sigtimedwait(SIGNALS, 1)
-        if received is None:
-            health.refresh()
-        elif received.si_signo == signal.SIGHUP:
-            notifier.send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-            writer.call(upkeep.reload).add_done_callback(lambda _: notifier.send("READY=1"))
-        else:
-            notifier.send("STOPPING=1")
-            return
+        time.sleep(1)
+        health.refresh()

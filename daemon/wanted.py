@@ -1,5 +1,7 @@
 """From the ledger to what the cgroups should hold."""
 
+from dataclasses import replace
+
 from ..admission.entry import Entry
 from ..admission.ledger import Ledger
 from ..admission.settings import Settings
@@ -10,6 +12,8 @@ class Projection:
     """Gives an unchanged pod the same PodGrant each time, so that the enforcer can pass it over."""
 
     def __init__(self) -> None:
+        self.lifted: frozenset[str] = frozenset()
+        """The pods whose quota is lifted for the moment."""
         self._grants: dict[str, tuple[Entry, PodGrant]] = {}
 
     def wanted(self, ledger: Ledger) -> Wanted:
@@ -20,6 +24,8 @@ class Projection:
             if entry.live
         }
         pods = {uid: pair[1] for uid, pair in self._grants.items()}
+        for uid in self.lifted & pods.keys():
+            pods[uid] = replace(pods[uid], quota_lifted=True)
         return Wanted(node_limits(ledger.settings), ledger.shared_cpus, pods)
 
 

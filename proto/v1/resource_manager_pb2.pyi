@@ -316,6 +316,7 @@ class GetStatusResponse(_message.Message):
     CGROUP_DRIVER_FIELD_NUMBER: _builtins.int
     SHARED_POOL_EMPTY_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    SHIM_FIELD_NUMBER: _builtins.int
     policy: _builtins.str
     reserved: _builtins.str
     default_cpu_set: _builtins.str
@@ -336,6 +337,10 @@ class GetStatusResponse(_message.Message):
     def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Why the daemon is unhealthy. Empty if it is healthy."""
 
+    @_builtins.property
+    def shim(self) -> Global___ShimSettings:
+        """Set in kubelet mode."""
+
     def __init__(
         self,
         *,
@@ -349,10 +354,11 @@ class GetStatusResponse(_message.Message):
         cgroup_driver: _builtins.str = ...,
         shared_pool_empty: _builtins.bool = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
+        shim: Global___ShimSettings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shim", b"shim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_driver", b"cgroup_driver", "conflicts", b"conflicts", "cpus", b"cpus", "default_cpu_set", b"default_cpu_set", "mode", b"mode", "pods", b"pods", "policy", b"policy", "problems", b"problems", "reserved", b"reserved", "shared_pool_empty", b"shared_pool_empty"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_driver", b"cgroup_driver", "conflicts", b"conflicts", "cpus", b"cpus", "default_cpu_set", b"default_cpu_set", "mode", b"mode", "pods", b"pods", "policy", b"policy", "problems", b"problems", "reserved", b"reserved", "shared_pool_empty", b"shared_pool_empty", "shim", b"shim"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1097,6 +1103,7 @@ class Assignment(_message.Message):
     CPU_PERIOD_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
     INHERITS_CPUSET_FIELD_NUMBER: _builtins.int
+    WIDEST_CPUSET_FIELD_NUMBER: _builtins.int
     cpuset: _builtins.str
     """The CPUs that it may use now."""
     cpu_quota: _builtins.int
@@ -1106,6 +1113,8 @@ class Assignment(_message.Message):
     """No other container may use these CPUs while it runs."""
     inherits_cpuset: _builtins.bool
     """It follows the shared pool through its parent, so a runtime must not give it a cpuset."""
+    widest_cpuset: _builtins.str
+    """What to give a container that inherits but already has a cpuset, since none can be cleared."""
     def __init__(
         self,
         *,
@@ -1114,11 +1123,40 @@ class Assignment(_message.Message):
         cpu_period: _builtins.int = ...,
         exclusive: _builtins.bool = ...,
         inherits_cpuset: _builtins.bool = ...,
+        widest_cpuset: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_period", b"cpu_period", "cpu_quota", b"cpu_quota", "cpuset", b"cpuset", "exclusive", b"exclusive", "inherits_cpuset", b"inherits_cpuset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_period", b"cpu_period", "cpu_quota", b"cpu_quota", "cpuset", b"cpuset", "exclusive", b"exclusive", "inherits_cpuset", b"inherits_cpuset", "widest_cpuset", b"widest_cpuset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
+
+@_typing.final
+class ShimSettings(_message.Message):
+    """The part of the daemon's configuration that its shim acts on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ON_DAEMON_DOWN_FIELD_NUMBER: _builtins.int
+    STATIC_POD_PATH_FIELD_NUMBER: _builtins.int
+    KUBELET_POD_RESOURCES_SOCKET_FIELD_NUMBER: _builtins.int
+    on_daemon_down: _builtins.str
+    """"closed" or "open"."""
+    static_pod_path: _builtins.str
+    kubelet_pod_resources_socket: _builtins.str
+    def __init__(
+        self,
+        *,
+        on_daemon_down: _builtins.str = ...,
+        static_pod_path: _builtins.str = ...,
+        kubelet_pod_resources_socket: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kubelet_pod_resources_socket", b"kubelet_pod_resources_socket", "on_daemon_down", b"on_daemon_down", "static_pod_path", b"static_pod_path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShimSettings: _TypeAlias = ShimSettings  # noqa: Y015

@@ -183,7 +183,7 @@ class ResourceManagerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StartContainer(self, request, context):
-        """Reports that a container has started, so that what its runtime wrote is checked.
+        """Reports that a container has started or been updated, so that what its runtime wrote is checked.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -58,7 +58,7 @@ class ResourceManagerStub:
     calls again with it, before the container starts.
     """
     StartContainer: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.StartContainerRequest, _resource_manager_pb2.StartContainerResponse]
-    """Reports that a container has started, so that what its runtime wrote is checked."""
+    """Reports that a container has started or been updated, so that what its runtime wrote is checked."""
     UpdateContainer: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.UpdateContainerRequest, _resource_manager_pb2.UpdateContainerResponse]
     """Resizes a container, and returns what it must be updated with."""
     StopContainer: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.StopContainerRequest, _resource_manager_pb2.StopContainerResponse]
@@ -98,7 +98,7 @@ class ResourceManagerAsyncStub(ResourceManagerStub):
     calls again with it, before the container starts.
     """
     StartContainer: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.StartContainerRequest, _resource_manager_pb2.StartContainerResponse]  # type: ignore[assignment]
-    """Reports that a container has started, so that what its runtime wrote is checked."""
+    """Reports that a container has started or been updated, so that what its runtime wrote is checked."""
     UpdateContainer: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.UpdateContainerRequest, _resource_manager_pb2.UpdateContainerResponse]  # type: ignore[assignment]
     """Resizes a container, and returns what it must be updated with."""
     StopContainer: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.StopContainerRequest, _resource_manager_pb2.StopContainerResponse]  # type: ignore[assignment]
@@ -195,7 +195,7 @@ class ResourceManagerServicer(metaclass=_abc_1.ABCMeta):
         request: _resource_manager_pb2.StartContainerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_resource_manager_pb2.StartContainerResponse, _abc.Awaitable[_resource_manager_pb2.StartContainerResponse]]:
-        """Reports that a container has started, so that what its runtime wrote is checked."""
+        """Reports that a container has started or been updated, so that what its runtime wrote is checked."""
 
     @_abc_1.abstractmethod
     def UpdateContainer(

@@ -1,0 +1,62 @@
+"""What the daemon knows of its shim, and through it of the kubelet, apart from the pods."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Final
+
+from prometheus_client import Metric
+from prometheus_client.registry import Collector
+
+from ..cgroups.names import PodCgroup, parse_pod_cgroup
+from ..proto.v1 import resource_manager_pb2 as api
+from .config import Config
+from .metrics import gauge
+
+SILENCE_SECONDS: Final = 75
+"""A shim that can reach its runtime synchronises every 30 s."""
+RETURN_SECONDS: Final = 600
+"""How long after a reboot the pods that ran before it are still expected."""
+
+
+class ShimContact(Collector):
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.pod_cgroup: PodCgroup | None = None
+        """The last that a shim reported."""
+        self._clock = clock
+        self._started = clock()
+        self._first: float | None = None
+        self._last: float | None = None
+
+    def saw(self, sandbox: api.Sandbox) -> None:
+        self.pod_cgroup = parse_pod_cgroup(sandbox.cgroup_parent) or self.pod_cgroup
+
+    def synchronized(self) -> None:
+        self._last = self._clock()
+        self._first = self._last if self._first is None else self._first
+
+    @property
+    def connected(self) -> bool:
+        return self._last is not None and self._clock() - self._last < SILENCE_SECONDS
+
+    @property
+    def pods_had_time_to_return(self) -> bool:
+        return self._first is not None and self._clock() - self._first > RETURN_SECONDS
+
+    def problems(self) -> list[str]:
+        if self.connected or self._clock() - self._started < SILENCE_SECONDS:
+            return []
+        return [
+            "no shim is reporting pods, so new ones are not pinned: "
+            "start `corelet nri` or `corelet cri-proxy`, and see whether it reaches the runtime"
+        ]
+
+    def collect(self) -> Iterator[Metric]:
+        yield gauge("shim_connected", "1 if a shim has synchronised lately.", self.connected)
+
+
+def shim_settings(config: Config) -> api.ShimSettings:
+    return api.ShimSettings(
+        on_daemon_down=config.on_daemon_down,
+        static_pod_path=str(config.kubelet.static_pod_path or ""),
+        kubelet_pod_resources_socket=str(config.kubelet_pod_resources_socket),
+    )
