@@ -19,6 +19,8 @@ _COMMANDS: Final = {
     "run": "run.run",
     "topology": "topology.topology",
     "state": "state.state",
+    "nri": "shims.nri",
+    "cri-proxy": "shims.cri_proxy",
 }
 
 

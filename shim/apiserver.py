@@ -1,0 +1,170 @@
+"""The Kubernetes API server: a watch of this node's pods, and Events. Nothing depends on it."""
+
+import asyncio
+import hashlib
+import random
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, Final, NoReturn
+
+import msgspec
+import structlog
+from lightkube import ApiError, AsyncClient, KubeConfig
+from lightkube.generic_resource import create_namespaced_resource
+
+from ..kube.decode import pod_from_json
+from ..kube.errors import InputError
+from ..kube.pod import Pod
+from ..proto.v1 import resource_manager_pb2 as api
+from .errors import Outage, cause_of
+
+log = structlog.get_logger()
+
+# Plain dicts, where lightkube's models would drop the fields that are newer than they are.
+_Pod: Any = create_namespaced_resource("", "v1", "Pod", "pods")
+_Event: Any = create_namespaced_resource("", "v1", "Event", "events")
+
+_FIRST_PAUSE: Final = 0.5
+_LONGEST_PAUSE: Final = 15.0
+_RELIST_SECONDS: Final = 1800.0
+"""A watch can die in silence, and a kubelet's certificate is replaced on disk, so each one ends."""
+_REPEAT_SECONDS: Final = 600.0
+"""The kubelet retries a refused pod every few seconds. One Event in this time is enough."""
+
+
+class ApiServer:
+    def __init__(self, kubeconfig: Path | None, node_name: str) -> None:
+        """Without a kubeconfig, use the service account of the pod that this runs in."""
+        self._kubeconfig = kubeconfig
+        self._node_name = node_name
+        self._pods: dict[str, Pod] = {}
+        self._state = asyncio.Condition()
+        self._tried = False
+        self._watching = False
+        self._events: asyncio.Queue[Any] = asyncio.Queue(maxsize=100)
+        self._warned: dict[tuple[str, str], float] = {}
+        self._outage = Outage("the API server", kubeconfig or "service account")
+
+    async def find(self, uid: str, *, wait: bool) -> Pod | None:
+        """Return a pod. With `wait`, expect it for as long as the watch is up: set a timeout."""
+        async with self._state:
+            await self._state.wait_for(
+                lambda: uid in self._pods or (self._tried and not (wait and self._watching))
+            )
+        return self._pods.get(uid)
+
+    def warn(self, sandbox: api.Sandbox, reason: str, message: str) -> None:
+        """Have a Warning Event posted for a pod, without waiting for that."""
+        now = time.monotonic()
+        self._warned = {key: at for key, at in self._warned.items() if now - at < _REPEAT_SECONDS}
+        if (sandbox.pod_uid, reason) not in self._warned and not self._events.full():
+            self._warned[sandbox.pod_uid, reason] = now
+            self._events.put_nowait(self._event(sandbox, reason, message))
+
+    async def run(self, on_listed: Callable[[], None]) -> NoReturn:
+        pause = _FIRST_PAUSE
+        while True:
+            began = time.monotonic()
+            try:
+                await self._connect(on_listed)
+            # A kubeconfig may be absent or half written, and TLS and HTTP have many ways to fail.
+            except* Exception as errors:
+                if errors.split(_is_routine)[1] is not None:
+                    self._outage.failed(errors)
+            await self._announce(watching=False)
+            healthy = time.monotonic() - began > _LONGEST_PAUSE
+            pause = _FIRST_PAUSE if healthy else min(pause * 2, _LONGEST_PAUSE)
+            # Every node loses the API server at the same moment; they must not return together.
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+
+    async def _connect(self, on_listed: Callable[[], None]) -> None:
+        async with await asyncio.to_thread(self._client) as client, asyncio.TaskGroup() as tasks:
+            posting = tasks.create_task(self._post_events(client))
+            lifetime = asyncio.timeout(_RELIST_SECONDS * random.uniform(0.5, 1))
+            try:
+                async with lifetime:
+                    await self._watch(client, on_listed)
+            except TimeoutError:
+                if not lifetime.expired():
+                    raise
+            posting.cancel()
+
+    def _client(self) -> AsyncClient:
+        if self._kubeconfig is None:
+            return AsyncClient(KubeConfig.from_service_account())
+        try:
+            config = KubeConfig.from_file(self._kubeconfig).get()
+        except Exception as error:
+            # A parser's message can quote the file, which holds credentials.
+            raise InputError(f"missing, or not a kubeconfig ({type(error).__name__})") from None
+        return AsyncClient(config)
+
+    async def _watch(self, client: AsyncClient, on_listed: Callable[[], None]) -> None:
+        fields: dict[str, Any] = {"spec.nodeName": self._node_name}
+        listing = client.list(_Pod, namespace="*", fields=fields)
+        self._pods = {pod.uid: pod async for item in listing if (pod := _reduce(item))}
+        self._outage.over()
+        await self._announce(watching=True)
+        on_listed()
+        async for change, item in client.watch(
+            _Pod, namespace="*", fields=fields, resource_version=listing.resourceVersion
+        ):
+            self._pods.pop(item["metadata"]["uid"], None)
+            if change != "DELETED" and (pod := _reduce(item)):
+                self._pods[pod.uid] = pod
+            await self._announce(watching=True)
+
+    async def _announce(self, *, watching: bool) -> None:
+        async with self._state:
+            self._tried, self._watching = True, watching
+            self._state.notify_all()
+
+    async def _post_events(self, client: AsyncClient) -> NoReturn:
+        while True:
+            async with self._state:
+                await self._state.wait_for(lambda: self._watching)
+            event = await self._events.get()
+            try:
+                await client.create(event)
+            except ApiError as error:
+                log.warning("cannot post an Event", cause=cause_of(error))
+
+    def _event(self, sandbox: api.Sandbox, reason: str, message: str) -> Any:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        suffix = hashlib.sha256(f"{sandbox.pod_uid} {reason} {now}".encode()).hexdigest()[:16]
+        return _Event(
+            metadata={"namespace": sandbox.namespace, "name": f"corelet.{suffix}"},
+            involvedObject={
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "namespace": sandbox.namespace,
+                "name": sandbox.name,
+                "uid": sandbox.pod_uid,
+            },
+            type="Warning",
+            reason=reason,
+            message=message[:1024],
+            source={"component": "corelet", "host": self._node_name},
+            firstTimestamp=now,
+            lastTimestamp=now,
+            count=1,
+        )
+
+
+def _reduce(item: dict[str, Any]) -> Pod | None:
+    """Keep only what decisions need. The rest, which may hold secrets, goes no further."""
+    try:
+        pod = pod_from_json(msgspec.json.encode({**item, "kind": "Pod"}).decode())
+    except InputError as error:
+        log.warning("cannot read a pod", uid=item["metadata"]["uid"], cause=str(error))
+        return None
+    # Whether a pod has ended is for its runtime to say.
+    return msgspec.structs.replace(pod, finished=False)
+
+
+def _is_routine(error: BaseException) -> bool:
+    """The watch has fallen behind the server's history, and listing again is all that it needs."""
+    return isinstance(error, ApiError) and error.status.code == HTTPStatus.GONE

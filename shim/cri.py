@@ -1,0 +1,171 @@
+"""The proxy's own calls to the runtime, and CRI's messages in the daemon's terms."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, Final, TypeVar
+
+import grpc
+import msgspec
+from google.protobuf import json_format
+from google.protobuf.message import Message
+
+from ..proto.cri import cri_pb2 as cri
+from ..proto.v1 import resource_manager_pb2 as api
+from .channels import unary
+from .inventory import SHARES_PER_CPU, Inventory, Sandbox
+from .overrides import Overrides
+
+SERVICE: Final = "/runtime.v1.RuntimeService/"
+
+_TIMEOUT_SECONDS: Final = 15.0
+_CALLS_AT_ONCE: Final = 8
+_GUARANTEED_OOM_SCORE: Final = -997
+_BEST_EFFORT_OOM_SCORE: Final = 1000
+
+Reply = TypeVar("Reply", bound=Message)
+
+
+def sandbox_of(sandbox_id: str, config: cri.PodSandboxConfig) -> Sandbox | None:
+    message = api.Sandbox(
+        id=sandbox_id,
+        pod_uid=config.metadata.uid,
+        namespace=config.metadata.namespace,
+        name=config.metadata.name,
+        cgroup_parent=config.linux.cgroup_parent,
+        resources=resources_of(config.linux.resources),
+        overhead=resources_of(config.linux.overhead),
+    )
+    return Sandbox.of(message, config.labels, config.annotations)
+
+
+def resources_of(resources: cri.LinuxContainerResources) -> api.Resources:
+    return api.Resources(
+        cpu_shares=resources.cpu_shares,
+        cpu_quota=resources.cpu_quota,
+        cpu_period=resources.cpu_period,
+        memory_limit=resources.memory_limit_in_bytes,
+        cpuset=resources.cpuset_cpus,
+    )
+
+
+def linux_of(overrides: Overrides) -> cri.LinuxContainerResources:
+    return cri.LinuxContainerResources(cpuset_cpus=overrides.cpuset, cpu_quota=overrides.quota)
+
+
+class Runtime:
+    """Each method raises grpc.aio.AioRpcError if the runtime is away."""
+
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self._channel = channel
+        self._slots = asyncio.Semaphore(_CALLS_AT_ONCE)
+
+    async def update(self, container_id: str, overrides: Overrides) -> None:
+        request = cri.UpdateContainerResourcesRequest(
+            container_id=container_id, linux=linux_of(overrides)
+        )
+        await self._call("UpdateContainerResources", request.SerializeToString())
+
+    async def sandboxes(self) -> list[cri.PodSandbox]:
+        reply = cri.ListPodSandboxResponse.FromString(await self._call("ListPodSandbox", b""))
+        return sorted(reply.items, key=lambda sandbox: sandbox.created_at)
+
+    async def containers(self, sandbox_id: str = "") -> list[cri.Container]:
+        """Return one sandbox's containers, or all. Those that others have superseded come first."""
+        request = cri.ListContainersRequest(filter=cri.ContainerFilter(pod_sandbox_id=sandbox_id))
+        reply = cri.ListContainersResponse.FromString(
+            await self._call("ListContainers", request.SerializeToString())
+        )
+        return sorted(
+            reply.containers, key=lambda each: (each.state != cri.CONTAINER_EXITED, each.created_at)
+        )
+
+    async def inspect(
+        self, listed: cri.PodSandbox, containers: list[cri.Container], inventory: Inventory
+    ) -> Sandbox | None:
+        """Describe a listed sandbox, asking only for what the inventory lacks."""
+        known = inventory.get(listed.metadata.uid)
+        if known is not None and known.id != listed.id:
+            known = None
+        held = {each.id: each.resources for each in known.containers.values()} if known else {}
+        newest = {container.metadata.name: container for container in containers}
+        asked = {c.id: await self._resources(c.id) for c in newest.values() if c.id not in held}
+        if known is not None:
+            sandbox: Sandbox | None = Sandbox(known.message, known.static, known.essential)
+        else:
+            sandbox = sandbox_of(listed.id, await self._config(listed, list(asked.values())))
+        if sandbox is None:
+            return None
+        for name, each in newest.items():
+            resources = held[each.id] if each.id in held else resources_of(asked[each.id])
+            sandbox.containers[name] = sandbox.container(each.id, name, resources)
+            sandbox.containers[name].exited = each.state == cri.CONTAINER_EXITED
+        return sandbox
+
+    async def _resources(self, container_id: str) -> cri.LinuxContainerResources:
+        request = cri.ContainerRequest(container_id=container_id)
+        reply = await self._status("ContainerStatus", request, cri.ContainerStatusResponse)
+        return reply.status.resources.linux
+
+    async def _config(
+        self, listed: cri.PodSandbox, containers: list[cri.LinuxContainerResources]
+    ) -> cri.PodSandboxConfig:
+        """Piece together what a sandbox was started with, which CRI has no call for."""
+        request = cri.PodSandboxRequest(pod_sandbox_id=listed.id, verbose=True)
+        status = await self._status("PodSandboxStatus", request, cri.PodSandboxStatusResponse)
+        config = cri.PodSandboxConfig(
+            metadata=listed.metadata,
+            labels=listed.labels,
+            annotations=listed.annotations,
+            linux=_verbose_config(status.info),
+        )
+        if not config.linux.cgroup_parent:
+            config.linux.cgroup_parent = f"/kubepods/{_tier(containers)}pod{listed.metadata.uid}"
+        return config
+
+    async def _status(self, method: str, request: Message, reply: type[Reply]) -> Reply:
+        try:
+            return reply.FromString(await self._call(method, request.SerializeToString()))
+        except grpc.aio.AioRpcError as error:
+            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                raise
+            return reply()  # It has gone since it was listed, or is broken. The others are not.
+
+    async def _call(self, method: str, request: bytes) -> bytes:
+        async with self._slots:
+            return await unary(self._channel, SERVICE + method)(request, timeout=_TIMEOUT_SECONDS)
+
+
+def _verbose_config(info: Mapping[str, str]) -> cri.LinuxPodSandboxConfig:
+    """containerd repeats the whole configuration in a verbose status, and CRI-O the parent."""
+    config = cri.LinuxPodSandboxConfig()
+    try:
+        details: Any = msgspec.json.decode(info.get("info", "{}"))
+        linux = details.get("config", {}).get("linux", {})
+        json_format.ParseDict(linux, config, ignore_unknown_fields=True)
+        annotations = details.get("runtimeSpec", {}).get("annotations", {})
+        config.cgroup_parent = config.cgroup_parent or annotations.get(
+            "io.kubernetes.cri-o.CgroupParent", ""
+        )
+    except (msgspec.DecodeError, json_format.ParseError, AttributeError, TypeError):
+        pass  # The format is the runtime's own, and may change.
+    return config
+
+
+def _tier(containers: list[cri.LinuxContainerResources]) -> str:
+    """Tell a pod's QoS class from its containers, as the part of a cgroup path that shows it."""
+    if containers and all(each.oom_score_adj == _BEST_EFFORT_OOM_SCORE for each in containers):
+        return "besteffort/"
+    # Critical pods have a Guaranteed pod's score in any class, but not its equal limits.
+    if containers and all(
+        each.oom_score_adj == _GUARANTEED_OOM_SCORE and _limit_is_request(each)
+        for each in containers
+        if each.cpu_shares > 2  # An ephemeral container has no resources.
+    ):
+        return ""
+    return "burstable/"
+
+
+def _limit_is_request(resources: cri.LinuxContainerResources) -> bool:
+    if resources.cpu_quota <= 0 or resources.cpu_period <= 0:
+        return resources.cpu_quota < 0 and resources.memory_limit_in_bytes > 0
+    return resources.cpu_quota * SHARES_PER_CPU // resources.cpu_period == resources.cpu_shares

@@ -1,0 +1,91 @@
+"""What neither protocol says of a pod: its spec, and the NUMA nodes of its devices and memory.
+
+Spec sources, in order: the ledger, the kubelet's static pod files, the API server. When none has
+the pod, the daemon infers what it needs from the sandbox.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+
+from ..kube.encode import pod_to_json
+from ..kube.pod import Pod
+from ..proto.v1 import resource_manager_pb2 as api
+from .hints import read_hints
+from .inventory import Sandbox
+from .link import Link
+from .static_pods import find_static_pod
+
+if TYPE_CHECKING:
+    from .apiserver import ApiServer
+
+_LONGEST_WAIT: Final = 0.9
+"""Seconds. The promise is one, and the rest is for the daemon's answer."""
+
+
+class Specs:
+    def __init__(self, link: Link, node_name: str, api_server: "ApiServer | None") -> None:
+        self._link = link
+        self._node_name = node_name
+        self._api_server = api_server
+
+    async def run(self) -> None:
+        if self._api_server is not None:
+            # Pods that were inferred while the API server was away can now get their specs.
+            await self._api_server.run(on_listed=self._link.resynchronize)
+
+    def report(self, sandbox: Sandbox, reason: str, message: str) -> None:
+        """Show a refusal in `kubectl describe pod`."""
+        if self._api_server is not None:
+            self._api_server.warn(sandbox.message, reason, message)
+
+    async def describe(self, sandbox: Sandbox, began: float, deadline: float) -> api.Sandbox:
+        """Return the sandbox with what can be found out in half the time that its call has."""
+        until = began + min(_LONGEST_WAIT, (deadline - began) / 2)
+        return (await self._describe([sandbox], until, wait=True))[0]
+
+    async def describe_all(
+        self, sandboxes: Sequence[Sandbox]
+    ) -> dict[tuple[str, str], api.Sandbox]:
+        """Return the sandboxes, by pod UID and id, with what is known of them already."""
+        until = asyncio.get_running_loop().time() + _LONGEST_WAIT / 2
+        described = await self._describe(sandboxes, until, wait=False)
+        return {(message.pod_uid, message.id): message for message in described}
+
+    async def _describe(
+        self, sandboxes: Sequence[Sandbox], until: float, *, wait: bool
+    ) -> list[api.Sandbox]:
+        new = [sandbox for sandbox in sandboxes if self._lacks_spec(sandbox)]
+        kubelet = self._link.settings.kubelet_pod_resources_socket
+        hints, specs = await asyncio.gather(
+            read_hints(kubelet if any(sandbox.guaranteed for sandbox in new) else "", until),
+            asyncio.gather(*(self._find(sandbox, until, wait) for sandbox in new)),
+        )
+        described = {sandbox.uid: sandbox.message for sandbox in sandboxes}
+        for sandbox, spec in zip(new, specs, strict=True):
+            described[sandbox.uid] = message = api.Sandbox(
+                pod_json=pod_to_json(spec) if spec else "", hints=hints.get(sandbox.key)
+            )
+            message.MergeFrom(sandbox.message)
+        return list(described.values())
+
+    def _lacks_spec(self, sandbox: Sandbox) -> bool:
+        pod = self._link.pods.get(sandbox.uid)
+        return pod is None or pod.inferred
+
+    async def _find(self, sandbox: Sandbox, until: float, wait: bool) -> Pod | None:
+        folder = self._link.settings.static_pod_path
+        try:
+            async with asyncio.timeout_at(until):
+                if sandbox.static and folder:
+                    return await asyncio.to_thread(
+                        find_static_pod, Path(folder), sandbox.message, self._node_name
+                    )
+                if not sandbox.static and self._api_server is not None:
+                    # A pod that has been waited for once is not waited for again.
+                    first = wait and sandbox.uid not in self._link.pods
+                    return await self._api_server.find(sandbox.uid, wait=first)
+        except TimeoutError:
+            pass
+        return None
