@@ -1,0 +1,3 @@
+# Read after the kubelet's own file. docs/configuration.md lists every setting.
+corelet:
+  mode: kubelet
