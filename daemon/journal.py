@@ -23,6 +23,7 @@ _PLACEMENT_REASONS = ("UnexpectedAdmissionError", "TopologyAffinityError", "SMTA
 class Journal:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
+        self._first_pass = True
 
     def changed(self, before: Ledger, after: Ledger) -> None:
         for old, new in after.changes_since(before):
@@ -72,7 +73,10 @@ class Journal:
             metrics.misaligned.inc(policy.scope, "numa_node")
 
     def repaired(self, repairs: Repairs) -> None:
+        starting, self._first_pass = self._first_pass, False
         for repair in repairs.fixed:
+            if starting and repair.found == "absent":
+                continue  # Building the tree after a boot is not drift.
             _log.warning(
                 "drift repaired",
                 cgroup=repair.cgroup,

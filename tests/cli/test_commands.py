@@ -1,0 +1,158 @@
+"""The commands' output and exit statuses. They run in this process, against a real daemon."""
+
+import json
+import uuid
+
+import click
+import pytest
+
+from corelet import __version__
+from support.cli import invoke
+from support.daemon import EIGHT_CPUS
+from support.paths import EXAMPLES, KUBELET
+from support.pods import manifest
+
+THREE_PODS = EXAMPLES / "three-pods.yaml"
+
+
+def plan(*arguments, topology=EIGHT_CPUS, **options):
+    return invoke("plan", "--topology", topology, *arguments, **options)
+
+
+def test_version():
+    assert invoke("--version").stdout == f"corelet {__version__}\n"
+
+
+def test_plan_as_json():
+    done = plan(THREE_PODS, "-o", "json")
+    results = json.loads(done.stdout)["results"]
+    assert done.exit_code == 0
+    assert results[0] == {
+        "namespace": "default",
+        "name": "tdeploy-0",
+        "uid": str(uuid.uuid5(uuid.NAMESPACE_URL, "default/tdeploy-0")),
+        "outcome": "admitted",
+        "reason": "",
+        "message": "",
+        "qosClass": "Guaranteed",
+        "cpus": {"init": "1", "main": "1,5"},
+        "defaultCpuSet": "0,2-4,6-7",
+    }
+    assert [result["defaultCpuSet"] for result in results[1:]] == ["0,3-4,7", "0,4"]
+
+
+def test_plan_draws_who_holds_each_cpu():
+    assert "socket 0, node 0\n  0:r 1:A 2:B 3:C\n  4:. 5:A 6:B 7:C\n" in plan(THREE_PODS).stdout
+
+
+@pytest.mark.parametrize("columns", [40, 80, 200])
+def test_the_map_of_768_cpus_fits_and_shows_each_once(columns):
+    pods = json.dumps([manifest(f"p{n}", 7) for n in range(60)])
+    big = KUBELET / "topologies" / "big-768.lscpu"
+    done = plan("-", topology=big, input=pods, env={"COLUMNS": str(columns)})
+    rows = [line for line in done.stdout.splitlines() if line.startswith("  ") and ":" in line]
+    cells = dict(cell.split(":") for row in rows for cell in row.split())
+    assert max(map(len, rows)) <= columns
+    assert sorted(map(int, cells)) == list(range(768))
+    assert len(set(cells.values()) - {"r", "."}) == 60
+
+
+def test_colour_adds_nothing_that_the_text_lacks():
+    plain, coloured = plan(THREE_PODS).stdout, plan(THREE_PODS, color=True).stdout
+    assert click.unstyle(coloured) == plain != coloured
+    assert plan(THREE_PODS, color=True, env={"NO_COLOR": "1"}).stdout == plain
+
+
+def test_plan_from_a_kubelets_state_shows_the_leak():
+    state = KUBELET / "state" / "static-issue.state"
+    done = plan(EXAMPLES / "one-more-pod.yaml", "--state", state)
+    assert done.exit_code == 1
+    assert "default/one-more: UnexpectedAdmissionError: Allocate failed" in done.stdout
+
+
+def test_apply_status_and_delete(start_daemon):
+    at = ("--socket", start_daemon().socket)
+    steps = json.dumps(
+        [manifest("big", 2), manifest("tdeploy-1", finished=True), manifest("big", 2)]
+    )
+    applied = invoke("apply", *at, THREE_PODS, "-", "-o", "json", input=steps)
+    assert applied.exit_code == 1
+    assert applied.stdout == plan(THREE_PODS, "-", "-o", "json", input=steps).stdout
+    outcomes = [result["outcome"] for result in json.loads(applied.stdout)["results"]]
+    assert outcomes[3:] == ["refused", "released", "admitted"]
+
+    assert invoke("delete", *at, "big", "-n", "other").stdout.endswith("in namespace other\n")
+    deleted = invoke("delete", *at, "big", "pod/tdeploy-2")
+    assert (deleted.exit_code, deleted.stdout) == (0, "pod/big released\npod/tdeploy-2 released\n")
+
+    status = json.loads(invoke("status", *at, "-o", "json").stdout)
+    [pod] = status["pods"]
+    assert [status[key] for key in ("policy", "reserved", "defaultCpuSet", "conflicts")] == [
+        "static",
+        "0",
+        "0,2-4,6-7",
+        [],
+    ]
+    assert (pod["name"], pod["qosClass"]) == ("tdeploy-0", "Guaranteed")
+    assert (pod["cpus"], pod["cgroup"]) == (
+        {"init": "1", "main": "1,5"},
+        f"/kubepods/pod{pod['uid']}",
+    )
+    assert "A  default    tdeploy-0  Guaranteed  init=1 main=1,5\n" in invoke("status", *at).stdout
+
+
+def test_a_slip_in_the_last_file_applies_nothing(start_daemon, tmp_path):
+    daemon = start_daemon()
+    bad = tmp_path / "bad.yaml"
+    bad.write_text(THREE_PODS.read_text().replace("cpu: 2", "cpu: 2x"))
+    done = invoke("apply", "--socket", daemon.socket, THREE_PODS, bad, "-o", "json")
+    assert (done.exit_code, done.stdout, daemon.cpus()) == (2, "", {})
+    assert f"{bad}:24" in done.stderr
+    assert "2x" in done.stderr
+
+
+@pytest.mark.parametrize("command", [["status"], ["apply", THREE_PODS], ["delete", "a"]])
+def test_without_a_daemon(command, tmp_path):
+    done = invoke(*command, env={"CORELET_SOCKET": str(tmp_path / "s")})
+    assert done.exit_code == 3
+    assert f"cannot reach the daemon at {tmp_path}/s: No such file or directory" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["plan", "no\x1b[31mfile"], r"no\x1b[31mfile: cannot be read"),
+        (["topology", "--topology", THREE_PODS], "three-pods.yaml"),
+        (["delete", "--socket", "unused", "prod/db"], "Use -n for a namespace"),
+        (["state", "verify", "no-such-file"], "no-such-file: No such file"),
+    ],
+)
+def test_bad_input(arguments, cause):
+    done = invoke(*arguments, color=True)
+    assert done.exit_code == 2
+    assert cause in done.stderr
+
+
+def test_topology():
+    done = invoke("topology", "--topology", KUBELET / "topologies" / "epyc-256.lscpu", "-o", "json")
+    assert json.loads(done.stdout) == {
+        "online": "0-255",
+        "cores": 128,
+        "sockets": 2,
+        "numaNodes": 8,
+        "l3Caches": 32,
+    }
+    assert invoke("topology", "--topology", EIGHT_CPUS).stdout.endswith("  0 1 2 3\n  4 5 6 7\n")
+
+
+def test_state_verify_and_export(start_daemon, tmp_path):
+    daemon = start_daemon()
+    invoke("apply", "--socket", daemon.socket, THREE_PODS)
+    exported = tmp_path / "cpu_manager_state"
+    assert invoke("state", "export", "--state-dir", daemon.state_dir, exported).exit_code == 0
+    assert json.loads(exported.read_text())["defaultCpuSet"] == "0,4"
+    for file in (daemon.state_file, exported, *KUBELET.glob("state/*.state")):
+        assert invoke("state", "verify", file).exit_code == 0
+    exported.write_text(exported.read_text().replace("0,4", "0"))
+    done = invoke("state", "verify", exported)
+    assert (done.exit_code, f"{exported}: checksum is" in done.stderr) == (1, True)
