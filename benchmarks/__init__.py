@@ -1,0 +1,1 @@
+"""Measurements for docs/performance.md. Each runs as `python -m benchmarks.NAME`."""
