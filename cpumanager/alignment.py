@@ -7,6 +7,7 @@ any superset of a covering set covers too. Answers are given as the CPUs of the 
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from typing import Final
 
 from .cpuset import CpuSet
 from .hints import ProviderHints
@@ -14,6 +15,9 @@ from .layout import touched
 from .node_sets import Counts, covering_sets, fewest_nodes
 from .policy import Policy
 from .topology import Topology
+
+_MOST_OVERLAPS: Final = 1024
+"""Never reached with up to ten nodes. With more, hints could multiply without end."""
 
 
 class TopologyManager:
@@ -57,6 +61,8 @@ class TopologyManager:
         for provider in providers:
             offers = {self._positions(h.nodes) if h.nodes else everywhere for h in provider.hints}
             overlaps = {a & b for a in overlaps for b in offers or {everywhere}} - {0}
+            if len(overlaps) > _MOST_OVERLAPS:
+                overlaps = set(sorted(overlaps, key=int.bit_count)[-_MOST_OVERLAPS:])
         if own_width:
             overlaps = {self._part_of(overlap, count, counts, aim) for overlap in overlaps}
 

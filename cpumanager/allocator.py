@@ -4,6 +4,8 @@ Every method answers with a mask of exactly the count asked for, or 0 if there i
 """
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import or_
 
 from .distribute import take_distributed
 from .layout import Layout, ranked, touched
@@ -100,15 +102,18 @@ class Allocator:
         """From each part, widest cores first, take the most that lets the rest come out exactly."""
         layout = self._layout
         stocks = [
-            (width, layout.whole_cores(part) & cpus)
-            for part in parts
+            (width, whole & cpus)
+            for whole in map(layout.whole_cores, parts)
             for width, cpus in reversed(layout.by_width.items())
+            if whole & cpus
         ]
         reachable = [1]  # Bit n is set if the stocks after a given one can make n CPUs.
         for width, cpus in reversed(stocks):
-            sums = reachable[-1]
-            for _ in range(min(count, cpus.bit_count()) // width):
-                sums |= sums << width
+            sums, cores, batch = reachable[-1], cpus.bit_count() // width, 1
+            while cores:  # Batches of 1, 2, 4 and so on can make any number of cores.
+                sums |= sums << width * batch
+                cores -= batch
+                batch = min(2 * batch, cores)
             reachable.append(sums)
         if not reachable.pop() >> count & 1:
             return 0
@@ -127,7 +132,9 @@ class Allocator:
         self, count: int, widths: Sequence[tuple[int, int]], tiers: Sequence[int]
     ) -> Iterator[int]:
         (width, cpus), *others = widths
-        for share in range(0, count + 1, width) if others else (count,):
+        wider = sum(mask for _, mask in others) & reduce(or_, tiers)
+        least = max(0, count - wider.bit_count())
+        for share in range(-(-least // width) * width, count + 1, width):
             taken = self.take(share, *(tier & cpus for tier in tiers))
             if share and not taken:
                 return

@@ -24,6 +24,10 @@ def search(planner: Planner, fixed: Masks, available: int, *, aligned: bool) -> 
     waiting = [demand for demand in planner.demands if demand.name not in fixed]
     if available.bit_count() < whole.count or any(map(planner.splits_a_core, waiting)):
         return None
+    if planner.allocator.mixes_widths and not all(
+        planner.allocator.take(demand.count, available) for demand in waiting
+    ):
+        return None
     if scope == "container" and not all(planner.preferred(d, available) for d in waiting):
         return None
     orders = _orders(waiting)
@@ -35,7 +39,7 @@ def search(planner: Planner, fixed: Masks, available: int, *, aligned: bool) -> 
         for area in areas:
             if plan := walk.run(order, fixed, area & available):
                 return plan
-            if not walk.spend():
+            if not walk.spend(whole):
                 break
     return None
 
@@ -64,8 +68,9 @@ class _Walk:
         self._hinted = hinted
         self._first_descent = True
 
-    def spend(self) -> bool:
-        self._steps -= 1
+    def spend(self, demand: Demand) -> bool:
+        """A demand that spans many nodes takes longer to try, so it counts as several steps."""
+        self._steps -= (self._planner.layout.fewest_nodes(demand.count) + 1) // 2
         return self._steps >= 0
 
     def run(self, order: Sequence[Demand], fixed: Masks, available: int) -> Masks | None:
@@ -104,10 +109,10 @@ class _Walk:
             if best:
                 areas = chain([best], (area for area in areas if area != best))
         for area in areas:
-            if not self.spend():
+            if not self.spend(demand):
                 return
             for number, cpus in enumerate(self._choices(demand.count, area & available, reusable)):
-                if number and not self.spend():
+                if number and not self.spend(demand):
                     return
                 if (cpus & reusable).bit_count() >= least_reused:
                     yield {**plan, demand.name: cpus}

@@ -40,6 +40,8 @@ def repair_pod(
     A running pod is better off with unaligned CPUs than with too few, so here the topology policy
     and `full-pcpus-only` are followed only as far as they can be.
     """
+    if any(held.values()):  # A pod keeps its CPUs through a change to policy none.
+        pools = replace(pools, policy=replace(pools.policy, name="static"))
     if pools.policy.requires_alignment:
         pools = replace(pools, policy=replace(pools.policy, topology_policy="best-effort"))
     try:
@@ -83,7 +85,16 @@ def _replan(planner: Planner, before: Masks, own: int) -> Masks:
         if before[demand.name].bit_count() != demand.count:
             planner.check_cores(demand, 0, own)
     plan = _keep(planner, before)
-    available = _pod_area(planner, union(plan), own) & planner.free
+    area = _pod_area(planner, union(plan), own) & planner.free
+    try:
+        return _complete(planner, dict(plan), before, own, area)
+    except SmtAlignmentError:  # The area has CPUs enough, but not in whole cores.
+        if planner.policy.requires_alignment or area == planner.free:
+            raise
+    return _complete(planner, plan, before, own, planner.free)
+
+
+def _complete(planner: Planner, plan: Masks, before: Masks, own: int, available: int) -> Masks:
     for demand in planner.steady:
         if plan[demand.name].bit_count() < demand.count:
             free = available & ~union(plan)

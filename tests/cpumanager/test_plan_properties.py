@@ -15,7 +15,7 @@ from corelet.cpumanager.reserve import pick_reserved
 from corelet.cpumanager.resize import repair_pod, resize_pod
 from corelet.cpumanager.topology import Topology
 from corelet.kube.pod import Role
-from support.machines import hybrid, machines, policies, subsets, without
+from support.machines import hybrid, machine, machines, policies, subsets, without
 from support.plans import (
     check_alignment,
     check_plan,
@@ -31,6 +31,7 @@ def nodes_in_use(draw):
     topology = draw(machines())
     policy = draw(policies(topology))
     reserved = pick_reserved(topology, policy, draw(st.integers(0, 2)))
+    reserved |= CpuSet.of(draw(st.sets(st.sampled_from(list(topology.online)), max_size=3)))
     busy = draw(subsets(topology.online)) & draw(subsets(topology.online))
     if policy.full_pcpus_only:
         busy = CpuSet.union(core for leader, core in topology.cores.items() if leader in busy)
@@ -64,23 +65,14 @@ def attempt(function, *arguments):
 
 @given(nodes_in_use(), st.data())
 def test_a_plan_keeps_the_promises_and_what_fits_is_admitted(pools, data):
+    if data.draw(st.booleans(), label="confined"):
+        pools = replace(pools, free=data.draw(subsets(pools.free)))
     demands = draw_demands(data, pools)
     if plan := attempt(plan_pod, pools, demands):
         check_plan(plan, demands, pools.free)
         check_alignment(pools, plan)
         if len(core_widths(pools)) > 1:
             assert all(whole_cores(pools.topology, cpus) == cpus for cpus in plan.values())
-    else:
-        assert pools.policy.requires_alignment or not fits_by_count(pools, demands, pools.free)
-
-
-@given(nodes_in_use(), st.data())
-def test_any_subset_of_the_free_cpus_confines_a_pod(pools, data):
-    pools = replace(pools, free=data.draw(subsets(pools.free)))
-    demands = draw_demands(data, pools)
-    if plan := attempt(plan_pod, pools, demands):
-        check_plan(plan, demands, pools.free)
-        check_alignment(pools, plan)
     else:
         assert pools.policy.requires_alignment or not fits_by_count(pools, demands, pools.free)
 
@@ -97,13 +89,15 @@ def some_assignment_fits(demands, stocks, ways):
     return False
 
 
-@given(machines().filter(lambda topology: 1 < len(topology.nodes) <= 4), st.data())
-def test_single_numa_node_refuses_a_pod_with_inits_only_if_no_assignment_fits(topology, data):
+@given(st.integers(2, 4), st.data())
+def test_single_numa_node_refuses_a_pod_with_inits_only_if_no_assignment_fits(nodes, data):
+    topology = machine(nodes=nodes, cores=4 * nodes)
     policy = replace(data.draw(policies()), align_by_socket=False, full_pcpus_only=False)
     policy = replace(policy, topology_policy="single-numa-node", scope="container")
     free = data.draw(subsets(topology.online)) | data.draw(subsets(topology.online))
     stocks = [len(node & free) for node in topology.nodes.values()]
-    demands = data.draw(demand_lists(max(stocks)).filter(lambda d: d[0].role is Role.INIT))
+    demands = data.draw(demand_lists(max(stocks)))
+    demands[0] = replace(demands[0], role=Role.INIT)
 
     def in_one_node(count):
         return [[count * (i == node) for i in range(len(stocks))] for node in range(len(stocks))]

@@ -87,6 +87,18 @@ def test_an_offline_cpu_is_replaced():
     assert change(topology, {"main": "1-2"}, {"main": 2}, by=repair_pod) == {"main": "1,3"}
 
 
+def test_a_pod_is_repaired_after_a_change_to_policy_none():
+    topology = without(flat(8), CpuSet.parse("2"))
+    found = change(topology, {"main": "1-2"}, {"main": 2}, by=repair_pod, name="none")
+    assert found == {"main": "1,3"}
+
+
+def test_best_effort_growth_leaves_a_node_that_has_no_whole_core():
+    topology, settings = machine(sockets=2, nodes=2, cores=6), {"topology_policy": "best-effort"}
+    case = topology, {"main": "2,8"}, {"main": 4}, "full-pcpus-only"
+    assert change(*case, reserved="0-1", scope="pod", **settings) == {"main": "2-3,8-9"}
+
+
 def test_a_repair_takes_half_a_core_rather_than_leave_a_container_short():
     topology = without(smt(8), CpuSet.parse("5"))
     found = change(topology, {"main": "1,5"}, {"main": 2}, "full-pcpus-only", by=repair_pod)

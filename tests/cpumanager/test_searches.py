@@ -117,3 +117,8 @@ def test_shares_are_those_of_the_exhaustive_search():
         count = group * rng.randint(1, max(1, sum(counts) // group))
         case = counts, count, group, -(-count // size)
         assert share_out(*case) == exhaustive.share_out(*case), case
+
+
+def test_of_equal_nodes_a_later_one_is_chosen_if_the_round_then_falls_better():
+    case = [10, 10, 10, 10, 12, 10, 10], 9, 1, 5
+    assert share_out(*case) == exhaustive.share_out(*case) == {0: 1, 1: 1, 4: 3, 5: 2, 6: 2}
