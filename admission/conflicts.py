@@ -13,6 +13,7 @@ class Kind(StrEnum):
     OVERLAP = "Overlap"
     SHORT = "Short"
     UNPINNED = "Unpinned"
+    SHARED = "Shared"
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,10 @@ class Conflict:
     message: str
 
 
-def conflicts(live: Collection[Entry], reserved: CpuSet) -> Iterator[Conflict]:
+def conflicts(
+    live: Collection[Entry], reserved: CpuSet, shared: CpuSet = NO_CPUS
+) -> Iterator[Conflict]:
+    """`shared` is where shared containers run."""
     seen = twice = NO_CPUS
     for entry in live:
         twice |= seen & entry.held
@@ -33,6 +37,9 @@ def conflicts(live: Collection[Entry], reserved: CpuSet) -> Iterator[Conflict]:
             yield Conflict(Kind.RESERVED, entry, cpus, f"holds reserved CPUs {cpus}")
         if cpus := entry.held & twice:
             yield Conflict(Kind.OVERLAP, entry, cpus, f"holds CPUs {cpus}, as another pod does")
+        if cpus := entry.held & shared:
+            message = f"holds CPUs {cpus}, where shared containers run for want of any other"
+            yield Conflict(Kind.SHARED, entry, cpus, message)
         for demand in entry.unmet:
             cpus = entry.cpus.get(demand.name, NO_CPUS)
             message = f"container {demand.name} has {len(cpus)} of its {demand.count} CPUs"

@@ -17,7 +17,7 @@ Change = Callable[[Ledger], Ledger]
 
 def decide(ledger: Ledger, change: Change) -> Ledger:
     """Make a change. Running pods that lack CPUs get the first of any that it frees."""
-    return heal(change(ledger))
+    return heal(change(ledger), ledger)
 
 
 def admit(

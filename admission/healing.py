@@ -1,11 +1,14 @@
 """Running pods are never refused: they make do with what there is, and get more as it frees up."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from ..cpumanager.cpuset import NO_CPUS
-from ..cpumanager.plan import Demand
+from ..cpumanager.allocator import Allocator
+from ..cpumanager.cpuset import NO_CPUS, CpuSet
+from ..cpumanager.policy import Policy
+from ..cpumanager.pools import Demand, budget
+from ..cpumanager.topology import Topology
 from .entry import Entry, Origin, Phase
 from .inferred import grant_container
 from .ledger import Ledger
@@ -14,10 +17,15 @@ from .refusal import Refusal
 from .settings import Settings
 
 
-def heal(ledger: Ledger) -> Ledger:
-    """Give the pods that lack CPUs what is free, oldest pod first."""
-    if ledger.unmet_uids:
-        for uid in [uid for uid in ledger.entries if uid in ledger.unmet_uids]:
+def heal(ledger: Ledger, before: Ledger | None = None) -> Ledger:
+    """Give the pods that lack CPUs what is free, oldest pod first.
+
+    `before` is a ledger that was healed. A pod that has gained no chance since is not tried again.
+    """
+    while ledger.unmet_uids and ledger is not before:
+        hopeful = _hopeful(ledger, before)
+        before = ledger  # Mending one pod can free CPUs for another.
+        for uid in filter(hopeful.__contains__, before.entries) if hopeful else ():
             ledger = ledger.put(make_do(ledger, ledger.entries[uid]))
     return ledger
 
@@ -25,15 +33,17 @@ def heal(ledger: Ledger) -> Ledger:
 def make_do(ledger: Ledger, entry: Entry) -> Entry:
     """Return the entry with the CPUs that it is due, or as near to that as can be had."""
     if entry.origin is Origin.IMPORTED:
-        return entry  # Nothing says yet which of its containers run together.
+        return _topped_up(ledger, entry)
     if entry.origin is Origin.INFERRED:
         return _container_by_container(ledger, entry)
-    with suppress(Refusal):
-        return entry.with_(cpus=place(ledger, entry))
+    within_reach = len(ledger.free | CpuSet.union(entry.cpus.values()))
+    if budget(entry.demands) <= within_reach:
+        with suppress(Refusal):
+            return entry.with_(cpus=place(ledger, entry))
     # A container that has been pinned is better off on any CPU of its own than short of one. A pod
     # that never was waits for a placement that the policy allows.
-    if entry.cpus:
-        for demands in _ever_fewer(entry):
+    for demands in _ever_fewer(entry) if entry.cpus else ():
+        if budget(demands) <= within_reach:
             with suppress(Refusal):
                 cpus = place(ledger, entry, demands=demands, relaxed=True)
                 return entry.with_(cpus={d.name: cpus.get(d.name, NO_CPUS) for d in entry.demands})
@@ -44,22 +54,59 @@ def reconfigure(ledger: Ledger, settings: Settings) -> Ledger:
     """Put new settings in force. Pods keep their CPUs, apart from those that are offline."""
     if settings == ledger.settings:
         return ledger
-    return _online_only(replace(ledger, settings=settings))
+    return _online_only(replace(ledger, settings=settings), ledger.settings.topology)
 
 
 def restore(settings: Settings, entries: Iterable[Entry], *, rebooted: bool = False) -> Ledger:
     """Return the ledger of saved entries, which other settings and hardware may have made."""
-    ledger = _online_only(Ledger(settings).put_all(entries))
-    return heal(_after_reboot(ledger) if rebooted else ledger)
+    ledger = Ledger(settings).put_all(entries)
+    return heal(_online_only(_after_reboot(ledger) if rebooted else ledger, settings.topology))
 
 
-def _online_only(ledger: Ledger) -> Ledger:
+def _hopeful(ledger: Ledger, before: Ledger | None) -> Container[str]:
+    if before is None or ledger.settings is not before.settings or ledger.free - before.free:
+        return ledger.unmet_uids
+    return {uid for uid in ledger.unmet_uids if ledger.entries[uid] is not before.entries.get(uid)}
+
+
+def _online_only(ledger: Ledger, earlier: Topology) -> Ledger:
+    """Take offline CPUs from their holders. `earlier` may still say where those CPUs were."""
     online = ledger.settings.topology.online
-    return ledger.put_all(
-        entry.with_(cpus={name: cpus & online for name, cpus in entry.cpus.items()})
-        for entry in ledger.live
-        if not entry.held <= online
-    )
+    for entry in ledger.live:
+        if entry.held <= online:
+            continue
+        cpus = dict(entry.cpus)
+        for name in cpus:
+            # `heal` grows a container around what it has left, if it has a plan and anything left.
+            lost = cpus[name] - online
+            stranded = lost == cpus[name] and lost <= earlier.online
+            if lost and (stranded or entry.origin is Origin.IMPORTED):
+                near = (lost if stranded else cpus[name]) & earlier.online
+                free = ledger.grantable(len(lost)) - CpuSet.union(cpus.values())
+                swaps = dict(zip(lost, _nearest(earlier, len(lost), near, free), strict=False))
+                cpus = {n: CpuSet.of(swaps.get(c, c) for c in own) for n, own in cpus.items()}
+                ledger = ledger.put(entry.with_(cpus=cpus))
+        ledger = ledger.put(entry.with_(cpus={name: own & online for name, own in cpus.items()}))
+    return ledger
+
+
+def _nearest(topology: Topology, count: int, near: CpuSet, free: CpuSet) -> CpuSet:
+    """Return up to `count` free CPUs."""
+    free &= topology.online
+    if len(free) <= count:
+        return free
+    return CpuSet(Allocator(topology.layout, Policy()).near(count, near.mask, free.mask))
+
+
+def _topped_up(ledger: Ledger, entry: Entry) -> Entry:
+    """Nothing says yet which of an imported pod's containers run together: assume that all do."""
+    for demand in entry.unmet:
+        own = entry.cpus.get(demand.name, NO_CPUS)
+        if (lacking := demand.count - len(own)) > 0:
+            free = ledger.put(entry).grantable(lacking)
+            more = _nearest(ledger.settings.topology, lacking, own, free)
+            entry = entry.with_(cpus={**entry.cpus, demand.name: own | more})
+    return entry
 
 
 def _after_reboot(ledger: Ledger) -> Ledger:

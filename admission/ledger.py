@@ -63,6 +63,13 @@ class Ledger:
     def free(self) -> CpuSet:
         return self.pool - self.settings.reserved
 
+    def grantable(self, count: int) -> CpuSet:
+        """Return the free CPUs for a grant of `count`, which may not take the last shared one."""
+        free, settings = self.free, self.settings
+        if count < len(free) or settings.reserved & settings.topology.online - self.held:
+            return free
+        return CpuSet.of(list(free)[1:])
+
     @property
     def shared_cpus(self) -> CpuSet:
         """Where shared containers run: the pool, unless it is empty, which no cpuset may be."""
@@ -75,7 +82,7 @@ class Ledger:
 
     @cached_property
     def conflicts(self) -> tuple[Conflict, ...]:
-        return tuple(conflicts(self.live, self.settings.reserved))
+        return tuple(conflicts(self.live, self.settings.reserved, self.shared_cpus))
 
     def named(self, namespace: str, name: str) -> Entry | None:
         """Return the live pod of that name. Beside a kubelet there may be two: the later one."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..cpumanager.cpuset import CpuSet
-from ..cpumanager.plan import Demand, Pools, plan_pod
+from ..cpumanager.plan import Demand, Pools, budget, plan_pod
 from ..cpumanager.policy import Policy
 from ..cpumanager.refusal import PlacementError
 from ..cpumanager.resize import repair_pod, resize_pod
@@ -31,7 +31,9 @@ def place(
     settings = ledger.settings
     policy = settings.policy if settings.pins else Policy()  # For pods from before policy none.
     reserved = settings.reserved & settings.topology.online
-    for free in _choices(ledger, entry, ledger.free - CpuSet.union(keep.values())):
+    kept = CpuSet.union(keep.values())
+    grantable = ledger.grantable(budget(demands) - len(kept - ledger.free))
+    for free in _choices(ledger, entry, grantable - kept):
         pools = Pools(settings.topology, policy, reserved, free)
         try:
             if not keep and not relaxed:

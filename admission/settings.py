@@ -39,6 +39,9 @@ class Settings:
     allocatable: Allocatable
     enforcement: Enforcement
     standalone: bool = True
+    requirements: tuple[str, ...] = ()
+    """What the configuration asks of the machine. Saved, to tell a typo from a hardware change."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def pins(self) -> bool:

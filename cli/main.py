@@ -16,6 +16,7 @@ _COMMANDS: Final = {
     "apply": "apply.apply",
     "delete": "delete.delete",
     "status": "status.status",
+    "reload": "reload.reload",
     "run": "run.run",
     "topology": "topology.topology",
     "state": "state.state",

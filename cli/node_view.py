@@ -31,6 +31,10 @@ def draw_node(status: api.GetStatusResponse, *, holders_only: bool = False) -> I
         yield from (f"{click.style(kind, fg='red', bold=True)} {printable(t)}" for kind, t in notes)
 
 
+def pod_label(about: api.Conflict | api.Move) -> str:
+    return f"{about.namespace}/{about.name}" if about.name else about.pod_uid
+
+
 def _row(pod: api.Pod, marks: Mapping[str, Mark]) -> list[str]:
     mark = marks.get(pod.uid, SHARED)
     cpus = " ".join(f"{name}={pod.cpus[name]}" for name in sorted(pod.cpus)) or "shared"
@@ -43,7 +47,6 @@ def _notes(status: api.GetStatusResponse) -> Iterator[tuple[str, str]]:
     if status.shared_pool_empty:
         yield "note:", "the shared pool is empty, so shared containers run on the reserved CPUs"
     for conflict in status.conflicts:
-        pod = f"{conflict.namespace}/{conflict.name}" if conflict.name else conflict.pod_uid
-        yield "conflict:", f"{pod}: {conflict.message}"
+        yield "conflict:", f"{pod_label(conflict)}: {conflict.message}"
     for problem in status.problems:
         yield "problem:", problem

@@ -68,6 +68,8 @@ def _starting_ledger(files: tuple[Path, ...], topology: Path | None, state: Path
     if state is not None:
         with reading(state) as data:
             saved = decode(data)
-    settings = derive_settings(config, read_machine(topology), saved.reserved)
+    settings = derive_settings(config, read_machine(topology), saved)
+    for warning in settings.warnings:
+        warn(warning)
     # There is no kubelet here to make the fit check, whatever the node's mode.
     return restore(replace(settings, standalone=True), saved.entries)

@@ -39,17 +39,7 @@ def _as_json(node: api.GetStatusResponse) -> dict[str, object]:
         "mode": node.mode,
         "cgroupDriver": node.cgroup_driver,
         "problems": list(node.problems),
-        "conflicts": [
-            {
-                "kind": conflict.kind,
-                "namespace": conflict.namespace,
-                "name": conflict.name,
-                "uid": conflict.pod_uid,
-                "cpus": conflict.cpus,
-                "message": conflict.message,
-            }
-            for conflict in node.conflicts
-        ],
+        "conflicts": [conflict_json(conflict) for conflict in node.conflicts],
         "pods": [
             {
                 "namespace": pod.namespace,
@@ -63,4 +53,15 @@ def _as_json(node: api.GetStatusResponse) -> dict[str, object]:
             }
             for pod in node.pods
         ],
+    }
+
+
+def conflict_json(conflict: api.Conflict) -> dict[str, str]:
+    return {
+        "kind": conflict.kind,
+        "namespace": conflict.namespace,
+        "name": conflict.name,
+        "uid": conflict.pod_uid,
+        "cpus": conflict.cpus,
+        "message": conflict.message,
     }

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from prometheus_client import (
     CollectorRegistry,
     Counter,
+    Gauge,
     Histogram,
     ProcessCollector,
     disable_created_metrics,
@@ -57,6 +58,11 @@ class Metrics:
             "drift_repairs", "Cgroup values that were found changed and put back.", "setting"
         )
         self.save_errors = self._counter("state_write_errors", "Saves that failed.")
+        self.reload_succeeded = Gauge(
+            "corelet_config_last_reload_successful",
+            "0 if the last reload was refused, and left the old configuration.",
+            registry=self.registry,
+        )
         self.decide_ms = self._histogram(
             "topology_manager_admission_duration_ms",
             "Milliseconds spent deciding an admission.",

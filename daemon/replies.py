@@ -53,18 +53,22 @@ def status(ledger: Ledger, path: PodPath) -> api.GetStatusResponse:
         mode="standalone" if settings.standalone else "kubelet",
         pods=[pod_message(entry, path) for entry in ledger.live],
         cpus=cpu_messages(settings.topology),
-        conflicts=[
-            api.Conflict(
-                kind=conflict.kind,
-                namespace=conflict.entry.pod.namespace,
-                name=conflict.entry.pod.name,
-                pod_uid=conflict.entry.pod.uid,
-                cpus=str(conflict.cpus),
-                message=conflict.message,
-            )
-            for conflict in ledger.conflicts
-        ],
+        conflicts=conflict_messages(ledger),
     )
+
+
+def conflict_messages(ledger: Ledger) -> list[api.Conflict]:
+    return [
+        api.Conflict(
+            kind=conflict.kind,
+            namespace=conflict.entry.pod.namespace,
+            name=conflict.entry.pod.name,
+            pod_uid=conflict.entry.pod.uid,
+            cpus=str(conflict.cpus),
+            message=conflict.message,
+        )
+        for conflict in ledger.conflicts
+    ]
 
 
 def cpu_messages(topology: Topology) -> list[api.Cpu]:

@@ -18,6 +18,7 @@ from grpc_reflection.v1alpha import reflection
 from .. import __version__
 from ..admission.healing import restore
 from ..cgroups.drivers import default_driver, open_enforcer
+from ..host.hotplug import Hardware
 from ..host.machine import Machine, read_machine
 from ..host.processes import boot_id
 from ..kube.errors import InputError
@@ -54,11 +55,11 @@ _log = structlog.get_logger()
 
 def serve(options: Options) -> None:
     """Run until SIGTERM or SIGINT. The caller has blocked SIGNALS before any thread started."""
-    config, machine = load_config(options.config), read_machine(options.topology)
+    config, hardware = load_config(options.config), Hardware(options.topology)
     address = parse_address(options.metrics_address) if options.metrics_address else None
     driver = options.cgroup_driver or config.cgroup_driver or default_driver()
     if driver != "none" and options.topology is not None:
-        _check_cpus_exist(machine)
+        _check_cpus_exist(hardware.machine)
     for warning in config.warnings:
         _log.warning("configuration", warning=warning)
 
@@ -67,7 +68,9 @@ def serve(options: Options) -> None:
         stack.enter_context(sole_folder(options.state_dir))
         store = Store(Folder(options.state_dir), boot_id())
         saved = recover(store, options.import_state)
-        settings = derive_settings(config, machine, saved.reserved)
+        settings = derive_settings(config, hardware.machine, saved)
+        for warning in settings.warnings:
+            _log.warning("configuration", warning=warning)
         ledger = restore(settings, saved.entries, rebooted=saved.boot_id not in ("", boot_id()))
 
         metrics = Metrics()
@@ -82,7 +85,8 @@ def serve(options: Options) -> None:
         stack.enter_context(closing(enforcer))
         engine = Engine(ledger, store, enforcer, journal)
         writer = Writer(engine)
-        upkeep = Upkeep(options, config, engine, writer)
+        upkeep = Upkeep(options, config, hardware, engine, writer)
+        metrics.reload_succeeded.set_function(lambda: upkeep.last_reload_succeeded)
         health = Health(engine, writer)
         metrics.registry.register(
             LedgerGauges(lambda: engine.ledger, health.problems, enforcer.version)
@@ -95,7 +99,9 @@ def serve(options: Options) -> None:
                 cgroup_driver=driver, problems=health.problems(), shim=shim
             )
 
-        service = ResourceManager(engine, writer, enforcer, journal, metrics, describe=describe)
+        service = ResourceManager(
+            engine, writer, enforcer, journal, metrics, describe=describe, reload=upkeep.reload
+        )
         if not settings.standalone:
             shim = service.shim
             metrics.registry.register(shim)
@@ -166,6 +172,7 @@ def _run_until_stopped(writer: Writer, upkeep: Upkeep, health: Health) -> None:
         # The writer feeds the watchdog itself, so a writer that hangs gets the daemon restarted.
         writer.every(lambda: timeout / 4, lambda: notifier.send("WATCHDOG=1"))
     notifier.send("READY=1")
+    upkeep.listen_for_hotplug()
     threading.Thread(target=_keep_fresh, args=(health,), name="health", daemon=True).start()
     # Not sigtimedwait, which makes a signal up if its time runs out while the process is frozen.
     while signal.sigwait(SIGNALS) == signal.SIGHUP:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Final
 
 import grpc
@@ -11,11 +12,13 @@ from ..cgroups.enforcer import Enforcer
 from ..proto.v1 import resource_manager_pb2 as api
 from ..proto.v1.resource_manager_pb2_grpc import ResourceManagerServicer
 from . import replies
-from .calls import rpc
+from .calls import rpc, wait_for
 from .engine import Engine
 from .journal import Journal
 from .metrics import Metrics
 from .pod_calls import PodCalls
+from .reconfiguring import Reload
+from .reload_reply import reload_reply
 from .runtime_calls import RuntimeCalls
 from .writer import Writer
 
@@ -33,10 +36,12 @@ class ResourceManager(PodCalls, RuntimeCalls, ResourceManagerServicer):
         metrics: Metrics,
         *,
         describe: Callable[[], api.GetStatusResponse],
+        reload: Callable[..., Reload],
     ) -> None:
         """`describe` gives the parts of the status that the ledger does not have."""
         super().__init__(engine, writer, enforcer, journal, metrics)
         self._describe = describe
+        self._reload = reload
         self._streams = threading.Semaphore(MAX_STREAMS)
         self._changed = threading.Condition()
         self._closing = False
@@ -53,6 +58,13 @@ class ResourceManager(PodCalls, RuntimeCalls, ResourceManagerServicer):
         status = replies.status(self._engine.ledger, self._path)
         status.MergeFrom(self._describe())
         return status
+
+    @rpc
+    def Reload(
+        self, request: api.ReloadRequest, context: grpc.ServicerContext
+    ) -> api.ReloadResponse:
+        reload = partial(self._reload, dry_run=request.dry_run)
+        return reload_reply(wait_for(context, self._writer.call(reload)))
 
     def WatchPods(
         self, request: api.WatchPodsRequest, context: grpc.ServicerContext

@@ -1,23 +1,71 @@
-"""From the configuration and the machine to the ledger's settings."""
+"""From the configuration and the machine to the ledger's settings.
+
+Some values fit only some machines. One that does not fit is a mistake if it is new, and an error.
+If it was in force before, it is the machine that has changed: corelet warns, and carries on.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Protocol
 
 from ..admission.settings import Allocatable, Enforcement, Settings
 from ..cpumanager.cpuset import NO_CPUS, CpuSet
+from ..cpumanager.policy import Policy, PolicyError
 from ..cpumanager.reserve import pick_reserved
 from ..host.machine import Machine
 from ..kube.errors import InputError
 from ..kube.quantity import ZERO, Quantity
 from .config import Config, Mode
 
+_AMOUNTS = "kubeReserved and systemReserved"
 
-def derive_settings(config: Config, machine: Machine, was_reserved: CpuSet = NO_CPUS) -> Settings:
-    """`was_reserved` tells a reserved CPU that has gone offline from one that never existed."""
-    config.policy.check_machine(machine.topology)
-    reserved, reserved_milli = _reserve_cpus(config, machine, was_reserved)
+
+class Precedent(Protocol):
+    """What was in force: the running settings, or what a state file kept of them."""
+
+    @property
+    def reserved(self) -> CpuSet: ...
+
+    @property
+    def requirements(self) -> tuple[str, ...]: ...
+
+
+class _Requirements:
+    def __init__(self, earlier: Collection[str]) -> None:
+        self.earlier = earlier
+        self.names: list[str] = []
+        self.warnings: list[str] = []
+
+    def check(self, name: str, complaint: str | None, meanwhile: str) -> bool:
+        """Tell whether a requirement is met. Its name is saved, so it must never be reworded."""
+        self.names.append(name)
+        if complaint is None:
+            return True
+        if name not in self.earlier:
+            raise InputError(complaint)
+        self.warnings.append(f"{complaint}; {meanwhile}")
+        return False
+
+
+def derive_settings(config: Config, machine: Machine, before: Precedent | None = None) -> Settings:
+    """Raise InputError if the configuration newly asks for something that the machine lacks."""
+    required = _Requirements(before.requirements if before else ())
+    policy = _policy(config.policy, machine, required)
+    if config.reserved_cpus:
+        reserved = _reserve_listed(config.reserved_cpus, machine, required)
+        reserved_milli = 1000 * len(reserved & machine.topology.online)
+    else:
+        amount = config.reserved_cpu_amount or Quantity.of(1 if policy.name == "static" else 0)
+        was_reserved = before.reserved if before else NO_CPUS
+        reserved = _reserve_count(amount.value, policy, machine, required, was_reserved)
+        reserved_milli = amount.milli
+    if offline := reserved & machine.offline:
+        required.warnings.append(f"reserved CPUs {offline} are offline")
+
     capacity_milli = 1000 * len(machine.topology.online)
     cpu_milli = max(0, capacity_milli - reserved_milli)
-    memory = _less_reserved(config, "memory", machine.memory)
-    pids = _less_reserved(config, "pid", machine.pids)
-
+    memory = _less_reserved(config, "memory", machine.memory, required)
+    pids = _less_reserved(config, "pid", machine.pids, required)
     for_pods = None
     if memory is not None and machine.memory is not None:
         # As on the Node object: huge pages are not ordinary memory, and eviction needs its margin.
@@ -26,7 +74,7 @@ def derive_settings(config: Config, machine: Machine, was_reserved: CpuSet = NO_
     limited = config.enforce_allocatable
     return Settings(
         topology=machine.topology,
-        policy=config.policy,
+        policy=policy,
         reserved=reserved,
         allocatable=Allocatable(cpu_milli=cpu_milli, memory=for_pods, pods=config.max_pods),
         enforcement=Enforcement(
@@ -39,38 +87,57 @@ def derive_settings(config: Config, machine: Machine, was_reserved: CpuSet = NO_
             cfs_period_us=config.cfs_period_us,
         ),
         standalone=config.mode is Mode.STANDALONE,
+        requirements=tuple(required.names),
+        warnings=tuple(required.warnings),
     )
 
 
-def _reserve_cpus(config: Config, machine: Machine, was_reserved: CpuSet) -> tuple[CpuSet, int]:
-    """Return the reserved set, and the millicores that pods may not request."""
-    online = machine.topology.online
-    if config.reserved_cpus:
-        if unknown := config.reserved_cpus - online - was_reserved:
-            raise InputError(f"reservedSystemCPUs: {unknown} is not among the online CPUs {online}")
-        return config.reserved_cpus, 1000 * len(config.reserved_cpus & online)
-
-    amount = config.reserved_cpu_amount
-    if amount.value > len(online) and not was_reserved:
-        raise InputError(
-            f"kubeReserved and systemReserved: {amount} CPUs is more than the {len(online)} online"
-        )
-    if config.policy.name != "static":
-        return NO_CPUS, amount.milli
-    amount = amount or Quantity.of(1)
-    count = min(amount.value, len(online))
-    return pick_reserved(machine.topology, config.policy, count), amount.milli
+def _policy(policy: Policy, machine: Machine, required: _Requirements) -> Policy:
+    if not policy.align_by_socket:
+        return policy
+    complaint = None
+    try:
+        policy.check_machine(machine.topology)
+    except PolicyError as error:
+        complaint = str(error)
+    met = required.check("align-by-socket", complaint, "the option is off meanwhile")
+    return replace(policy, align_by_socket=met)
 
 
-def _less_reserved(config: Config, resource: str, capacity: int | None) -> int | None:
-    if capacity is None:
-        return None
+def _reserve_listed(cpus: CpuSet, machine: Machine, required: _Requirements) -> CpuSet:
+    unknown = cpus - machine.present
+    complaint = f"reservedSystemCPUs: {unknown} is not among this machine's CPUs {machine.present}"
+    required.check(f"cpus={cpus}", complaint if unknown else None, "the others stay reserved")
+    return cpus
+
+
+def _reserve_count(
+    count: int, policy: Policy, machine: Machine, required: _Requirements, was_reserved: CpuSet
+) -> CpuSet:
+    name, total = f"cpu={count}", len(machine.present)
+    complaint = f"{_AMOUNTS}: {count} CPUs is more than the machine's {total}"
+    required.check(name, complaint if count > total else None, "no CPU is left for new pods")
+    if policy.name != "static":
+        return NO_CPUS
+    # The allocator's choice depends on which CPUs are online, and could land on a running pod.
+    if name in required.earlier and len(was_reserved) == count and was_reserved <= machine.present:
+        return was_reserved
+    return pick_reserved(machine.topology, policy, min(count, len(machine.topology.online)))
+
+
+def _less_reserved(
+    config: Config, resource: str, capacity: int | None, required: _Requirements
+) -> int | None:
     reserved = sum(
         r.get(resource, ZERO).value for r in (config.kube_reserved, config.system_reserved)
     )
-    if reserved > capacity:
-        raise InputError(
-            f"kubeReserved and systemReserved: {resource} totals {reserved}, "
-            f"but the machine has {capacity}"
-        )
-    return capacity - reserved
+    if capacity is None or not reserved:
+        return capacity
+    complaint = f"{_AMOUNTS}: {resource} totals {reserved}, but the machine has {capacity}"
+    # To leave pods nothing would be to kill them all.
+    met = required.check(
+        f"{resource}={reserved}",
+        complaint if reserved >= capacity else None,
+        "none is reserved meanwhile",
+    )
+    return capacity - reserved if met else capacity

@@ -31,6 +31,8 @@ class Writer:
     """A future that is cancelled while it waits in the queue is never run."""
 
     def __init__(self, engine: Engine) -> None:
+        self.before_requests: list[Callable[[], None]] = []
+        """Each is called before a batch of requests is decided. An error fails the batch."""
         self._engine = engine
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._timers = sched.scheduler(time.monotonic)
@@ -103,6 +105,8 @@ class Writer:
             if callable(work := jobs[0].work):
                 outcomes = [work()]
             else:
+                for prepare in self.before_requests:
+                    prepare()
                 outcomes = self._engine.commit([j.work for j in jobs if not callable(j.work)])
         except Exception as error:
             outcomes = [error] * len(jobs)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
+from ..cpumanager.cpuset import MAX_ID, NO_CPUS, CpuSet
 from ..cpumanager.topology import Topology, TopologyError
-from .kernel_files import numbered, read_number, read_text
+from .kernel_files import numbered, read_cpu_list, read_number, read_text
 from .lscpu import parse_lscpu
 from .sysfs import read_sysfs
 
@@ -23,6 +24,11 @@ class Machine:
     hugepages: Mapping[int, int] = field(default_factory=dict)
     """Total bytes, by page size in bytes."""
     pids: int | None = None
+    offline: CpuSet = NO_CPUS
+
+    @property
+    def present(self) -> CpuSet:
+        return self.topology.online | self.offline
 
 
 def read_machine(path: Path | None = None) -> Machine:
@@ -30,12 +36,27 @@ def read_machine(path: Path | None = None) -> Machine:
     root = Path("/") if path is None else path
     try:
         if not root.is_dir():
-            return Machine(parse_lscpu(_read_listing(root), str(root)))
+            topology = parse_lscpu(_read_listing(root), str(root))
+            # lscpu leaves offline CPUs out, so only a gap in the ids shows one.
+            gaps = CpuSet.of(range(max(topology.online))) - topology.online
+            return Machine(topology, offline=gaps)
         if not (root / "sys").is_dir():
             raise TopologyError(f"{root}: this folder holds no sys/; name the one above sys/")
     except OSError as error:
         raise TopologyError(f"{root}: {error.strerror}") from None
-    return Machine(read_sysfs(root / "sys"), _memory(root), _hugepages(root), _pids(root))
+    topology = read_sysfs(root / "sys")
+    return read_amounts(root, topology, _present(root) - topology.online)
+
+
+def read_amounts(root: Path, topology: Topology, offline: CpuSet) -> Machine:
+    """Read all but the CPUs, which is quick."""
+    return Machine(topology, _memory(root), _hugepages(root), _pids(root), offline)
+
+
+def _present(root: Path) -> CpuSet:
+    folder = root / "sys/devices/system/cpu"
+    listed = read_cpu_list(folder / "present")
+    return listed or CpuSet.of(cpu for cpu in numbered(folder, "cpu") if cpu <= MAX_ID)
 
 
 def _read_listing(path: Path) -> bytes:

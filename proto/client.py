@@ -110,6 +110,9 @@ class Client:
     def status(self) -> api.GetStatusResponse:
         return self._call(self._stub.GetStatus, api.GetStatusRequest())
 
+    def reload(self, *, dry_run: bool = False) -> api.ReloadResponse:
+        return self._call(self._stub.Reload, api.ReloadRequest(dry_run=dry_run))
+
     def start_sandbox(self, sandbox: api.Sandbox) -> api.StartSandboxResponse:
         return self._call(self._stub.StartSandbox, api.StartSandboxRequest(sandbox=sandbox))
 

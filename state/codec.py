@@ -22,6 +22,7 @@ class Saved(msgspec.Struct, frozen=True, kw_only=True):
 
     boot_id: str = ""
     reserved: CpuSet = NO_CPUS
+    requirements: tuple[str, ...] = ()
     entries: tuple[Entry, ...] = ()
 
 
@@ -61,6 +62,7 @@ class Encoder:
             {
                 "boot_id": self._boot_id,
                 "reserved": ledger.settings.reserved,
+                "requirements": ledger.settings.requirements,
                 "entries": [raw for _, raw, _ in self._encoded.values()],
             }
         )

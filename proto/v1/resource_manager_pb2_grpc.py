@@ -69,6 +69,11 @@ class ResourceManagerStub:
                 request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/corelet.v1.ResourceManager/Reload',
+                request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadResponse.FromString,
+                _registered_method=True)
         self.StartSandbox = channel.unary_unary(
                 '/corelet.v1.ResourceManager/StartSandbox',
                 request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.StartSandboxRequest.SerializeToString,
@@ -155,6 +160,13 @@ class ResourceManagerServicer:
 
     def GetStatus(self, request, context):
         """Returns the node and its pods as of one instant.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reload(self, request, context):
+        """Reads the configuration files again. Invalid ones are INVALID_ARGUMENT, and change nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -249,6 +261,11 @@ def add_ResourceManagerServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.GetStatusRequest.FromString,
                     response_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadRequest.FromString,
+                    response_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadResponse.SerializeToString,
             ),
             'StartSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.StartSandbox,
@@ -458,6 +475,33 @@ class ResourceManager:
             '/corelet.v1.ResourceManager/GetStatus',
             corelet_dot_proto_dot_v1_dot_resource__manager__pb2.GetStatusRequest.SerializeToString,
             corelet_dot_proto_dot_v1_dot_resource__manager__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/corelet.v1.ResourceManager/Reload',
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadRequest.SerializeToString,
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

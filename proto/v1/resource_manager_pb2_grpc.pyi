@@ -49,6 +49,8 @@ class ResourceManagerStub:
     """Sends every pod, then each change. A slow reader gets several changes in one message."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.GetStatusRequest, _resource_manager_pb2.GetStatusResponse]
     """Returns the node and its pods as of one instant."""
+    Reload: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.ReloadRequest, _resource_manager_pb2.ReloadResponse]
+    """Reads the configuration files again. Invalid ones are INVALID_ARGUMENT, and change nothing."""
     StartSandbox: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.StartSandboxRequest, _resource_manager_pb2.StartSandboxResponse]
     """Admits the pod of a sandbox, or wakes it if it is dormant."""
     StopSandbox: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.StopSandboxRequest, _resource_manager_pb2.StopSandboxResponse]
@@ -89,6 +91,8 @@ class ResourceManagerAsyncStub(ResourceManagerStub):
     """Sends every pod, then each change. A slow reader gets several changes in one message."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.GetStatusRequest, _resource_manager_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Returns the node and its pods as of one instant."""
+    Reload: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.ReloadRequest, _resource_manager_pb2.ReloadResponse]  # type: ignore[assignment]
+    """Reads the configuration files again. Invalid ones are INVALID_ARGUMENT, and change nothing."""
     StartSandbox: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.StartSandboxRequest, _resource_manager_pb2.StartSandboxResponse]  # type: ignore[assignment]
     """Admits the pod of a sandbox, or wakes it if it is dormant."""
     StopSandbox: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.StopSandboxRequest, _resource_manager_pb2.StopSandboxResponse]  # type: ignore[assignment]
@@ -162,6 +166,14 @@ class ResourceManagerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_resource_manager_pb2.GetStatusResponse, _abc.Awaitable[_resource_manager_pb2.GetStatusResponse]]:
         """Returns the node and its pods as of one instant."""
+
+    @_abc_1.abstractmethod
+    def Reload(
+        self,
+        request: _resource_manager_pb2.ReloadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_resource_manager_pb2.ReloadResponse, _abc.Awaitable[_resource_manager_pb2.ReloadResponse]]:
+        """Reads the configuration files again. Invalid ones are INVALID_ARGUMENT, and change nothing."""
 
     @_abc_1.abstractmethod
     def StartSandbox(

@@ -22,7 +22,9 @@ def settings_of(topology=None, *, reserved="0", policy=None, kubelet=False, memo
         mode=Mode.KUBELET if kubelet else Mode.STANDALONE,
         **config,
     )
-    return derive_settings(config, Machine(topology or machine(), memory), config.reserved_cpus)
+    topology = topology or machine()
+    offline = config.reserved_cpus - topology.online
+    return derive_settings(config, Machine(topology, memory, offline=offline))
 
 
 def empty_ledger(*arguments, **options):

@@ -1,0 +1,86 @@
+"""Following a machine whose CPUs come and go."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Final
+
+from ..cpumanager.cpuset import CpuSet
+from ..cpumanager.topology import Topology
+from .kernel_files import read_cpu_list
+from .machine import Machine, read_amounts, read_machine
+
+_START_TRIES: Final = 5
+_START_PAUSE_SECONDS: Final = 0.05
+
+
+class Hardware:
+    """The latest sound reading of this machine, or of a `--topology`. For one thread.
+
+    Reading the topology takes several files for each CPU, and the kernel does not hold them still
+    meanwhile. So it is read only when there is cause, and again until two readings agree.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = Path("/") if path is None else path
+        self._cpus = self._path / "sys/devices/system/cpu"
+        self._is_folder = self._path.is_dir()
+        self._settled = False
+        for _ in range(_START_TRIES):
+            self.machine, whole = self._read()
+            if whole:
+                break
+            time.sleep(_START_PAUSE_SECONDS)
+
+    def cpus_changed(self) -> bool:
+        """Tell whether CPUs have come or gone since `machine` was read. It reads one small file."""
+        online = self._online()
+        return bool(online) and online != self.machine.topology.online
+
+    def refresh(self, *, thorough: bool = False) -> Machine:
+        """Bring `machine` up to date, or raise TopologyError. Only `thorough` rereads a file."""
+        last = self.machine
+        if not self._is_folder:
+            if thorough and self._path.is_file():  # A pipe can be read only once.
+                self._adopt(read_machine(self._path))
+        elif self._settled and not thorough and self._online() == last.topology.online:
+            self.machine = read_amounts(self._path, last.topology, last.offline)
+        else:
+            self._settled = False
+            # Losses count at once, even if the rest turns out to be unreadable.
+            if remaining := last.topology.online & (self._online() or last.topology.online):
+                self._adopt(replace(last, topology=_narrowed(last.topology, remaining)))
+            machine, whole = self._read()
+            if whole:
+                self._adopt(machine)
+                self._settled = machine.topology == last.topology
+        return self.machine
+
+    def _adopt(self, machine: Machine) -> None:
+        # A CPU that a hypervisor has unplugged leaves no trace, but may be plugged in again.
+        present = self.machine.present | machine.present
+        self.machine = replace(machine, offline=present - machine.topology.online)
+
+    def _read(self) -> tuple[Machine, bool]:
+        """Return a reading, and whether no CPU was on its way in or out."""
+        before = self._online()
+        machine = read_machine(self._path)
+        if before is None:
+            return machine, True
+        online = machine.topology.online
+        described = {(self._cpus / f"cpu{cpu}/topology").is_dir() for cpu in online}
+        return machine, before == online == self._online() and len(described) == 1
+
+    def _online(self) -> CpuSet | None:
+        return read_cpu_list(self._cpus / "online") if self._is_folder else None
+
+
+def _narrowed(topology: Topology, online: CpuSet) -> Topology:
+    if online == topology.online:
+        return topology
+    return Topology(
+        (topology.cpus[cpu] for cpu in online),
+        distances=topology.distances,
+        slow=topology.slow,
+        isolated=topology.isolated,
+    )
