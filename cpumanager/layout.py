@@ -15,6 +15,17 @@ def lowest(mask: int) -> int:
     return (mask & -mask).bit_length() - 1
 
 
+def lowest_bits(mask: int, count: int) -> int:
+    """Keep the lowest `count` members, a run at a time."""
+    rest = mask
+    while count and rest:
+        first = rest & -rest
+        run = rest & (first << count) - first
+        rest ^= run
+        count -= run.bit_count()
+    return mask ^ rest
+
+
 def ranked(units: Iterable[int], candidates: int) -> list[int]:
     """Order the units that have candidates: fewest first, and otherwise as given."""
     found = [unit for unit in units if unit & candidates]
@@ -60,6 +71,7 @@ class Layout:
         self.inner: Final = self.sockets if self.nodes_are_outer else self.nodes
         self.smallest_outer: Final = min(unit.bit_count() for unit in self.outer)
         self.smallest_inner: Final = min(unit.bit_count() for unit in self.inner)
+        self.smallest_cache: Final = min(unit.bit_count() for unit in self.caches)
         self._inner_in = {o: [i for i in self.inner if i & o] for o in self.outer}
         self._cell_of = {
             cpu: (outer, inner)
@@ -86,6 +98,7 @@ class Layout:
             leaders_by_pattern[pattern] = leaders_by_pattern.get(pattern, 0) | 1 << leader
         self.by_width: Final = dict(sorted(by_width.items()))
         """The CPUs of the cores with each number of threads, narrowest first."""
+        self._leaders = sum(leaders_by_pattern.values())
         self.widest: Final = max(by_width)
         self._patterns = [
             (pattern, list(CpuSet(pattern)), leaders)
@@ -115,6 +128,14 @@ class Layout:
             core = self.core_of[(cpus & -cpus).bit_length() - 1]
             yield core
             cpus ^= core
+
+    def first_cores(self, cpus: int, count: int) -> int:
+        """Keep the `count` cores of lowest id among `cpus`, which must be whole."""
+        chosen = lowest_bits(cpus & self._leaders, count)
+        found = 0
+        for pattern, _, leaders in self._patterns:
+            found |= (chosen & leaders) * pattern
+        return found
 
     def nested(self, candidates: int) -> Iterable[tuple[int, int]]:
         """Give (outer, inner) pairs: outer units by rank, and within each its inner ones."""

@@ -6,9 +6,8 @@ size instead, which is the same on even machines and hands out busy CPUs on othe
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
-from .layout import Layout, lowest, ranked
+from .layout import Layout, lowest, lowest_bits, ranked
 
 
 def take_packed(
@@ -39,7 +38,7 @@ def take_packed(
 def _whole_outer(layout: Layout, left: int, need: int) -> int:
     if need < layout.smallest_outer:
         return 0
-    return _whole_units(ranked(layout.outer, left), left, need)
+    return _whole_units(ranked(layout.outer, left), left, need, layout.smallest_outer)
 
 
 def _whole_inner(layout: Layout, left: int, need: int) -> int:
@@ -49,7 +48,7 @@ def _whole_inner(layout: Layout, left: int, need: int) -> int:
     return _whole_units(units, left, need, layout.smallest_inner)
 
 
-def _whole_units(units: Iterable[int], left: int, need: int, smallest: int = 1) -> int:
+def _whole_units(units: Iterable[int], left: int, need: int, smallest: int) -> int:
     taken = 0
     for unit in units:
         if unit & left == unit and unit.bit_count() <= need:
@@ -65,16 +64,18 @@ def _caches(layout: Layout, left: int, need: int) -> int:
     """Take whole caches, and then the rest from one cache if it can be met there exactly."""
     taken = 0
     if need >= len(layout.core_of) // len(layout.caches):
-        taken = _whole_units(_ranked_caches(layout, left), left, need)
+        taken = _whole_units(
+            _ranked_caches(layout, left, layout.smallest_cache), left, need, layout.smallest_cache
+        )
         need -= taken.bit_count()
     if not need:
         return taken
-    for cache in _ranked_caches(layout, left):
+    for cache in _ranked_caches(layout, left, need):
         here = cache & left & ~taken
         if here.bit_count() < need:
             continue
         threads = layout.core_of[lowest(here)].bit_count()
-        part = here & sum(islice(layout.cores(layout.touched_cores(here)), -(-need // threads)))
+        part = here & layout.first_cores(layout.touched_cores(here), -(-need // threads))
         if need % 2 and threads > 1 and part.bit_count() > need:
             part ^= 1 << part.bit_length() - 1
         if part.bit_count() == need:
@@ -82,10 +83,13 @@ def _caches(layout: Layout, left: int, need: int) -> int:
     return taken
 
 
-def _ranked_caches(layout: Layout, left: int) -> Iterator[int]:
+def _ranked_caches(layout: Layout, left: int, least: int) -> Iterator[int]:
+    """Yield the caches that have `least` candidates: nodes in nested order, caches by rank."""
     for outer, inner in layout.nested(left):
         node = outer if layout.nodes_are_outer else inner
-        yield from (cache for cache in ranked(layout.caches_in[node], left) if cache & node & left)
+        here = node & left
+        caches = [c for c in layout.caches_in[node] if c & here and (c & left).bit_count() >= least]
+        yield from ranked(caches, left)
 
 
 def _whole_cores(layout: Layout, left: int, need: int) -> int:
@@ -96,7 +100,7 @@ def _whole_cores(layout: Layout, left: int, need: int) -> int:
     for outer, inner in layout.nested(left):
         for width, cpus in layout.by_width.items():
             if here := whole & outer & inner & cpus:
-                more = sum(islice(layout.cores(here), need // width))
+                more = layout.first_cores(here, need // width)
                 taken |= more
                 need -= more.bit_count()
         if need < narrowest:
@@ -125,12 +129,9 @@ def _cpus_by_id(layout: Layout, left: int, need: int) -> int:
 def _first_cpus(units: Iterable[int], left: int, need: int) -> int:
     taken = 0
     for unit in units:
-        here = unit & left
-        while here:
-            cpu = here & -here
-            taken |= cpu
-            here ^= cpu
-            need -= 1
-            if not need:
-                return taken
+        more = lowest_bits(unit & left, need)
+        taken |= more
+        need -= more.bit_count()
+        if not need:
+            break
     return taken
