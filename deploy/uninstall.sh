@@ -18,6 +18,15 @@ if [ "$(id -u)" != 0 ]; then
     echo "uninstall.sh: run this as root" >&2
     exit 1
 fi
+if [ -e "$units/corelet-cri-proxy.service" ]; then
+    kubelet_files=$(grep -so ' /[^ ]*' "$units/corelet.service.d/kubelet.conf" || true)
+    # shellcheck disable=SC2086 # install.sh accepts no path with a space.
+    using=$(grep -rls '^[^#]*/run/corelet-cri/' $kubelet_files /var/lib/kubelet/*.env || true)
+    if [ -n "$using" ]; then
+        echo "uninstall.sh: first point the kubelet back at its runtime, in $using" >&2
+        exit 1
+    fi
+fi
 
 for unit in corelet-nri.service corelet-cri-proxy.service corelet.service; do
     if [ -e "$units/$unit" ]; then

@@ -16,6 +16,7 @@ from .prerequisites import install_prerequisites
 from .session import keep_host_logs, session
 
 KEPT = cache_folder() / "kept-guest"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 
 
@@ -26,7 +27,8 @@ PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False
 @click.pass_context
 def main(context, **choices):
     """Run tests in a Debian guest. A kept guest is used if it is the machine asked for."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in STOP_SIGNALS:
+        signal.signal(number, _interrupt_once)
     context.obj = Machine(**choices)
 
 
@@ -68,6 +70,13 @@ def test(machine, pytest_arguments):
 def shell(machine, command):
     """Install the checkout and open a shell, or run a command."""
     _visit(machine, lambda visit: visit.shell(command), keep_logs=False)
+
+
+def _interrupt_once(*_):
+    """A second signal, as `timeout` and `make` send, must not cut the cleaning up short."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
 
 
 def _visit(machine, action, *, keep_logs):

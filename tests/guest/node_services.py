@@ -1,7 +1,9 @@
 """Inside the guest: configuring, starting and wiping containerd and the kubelet."""
 
 import json
+import os
 import shutil
+import signal
 from contextlib import suppress
 from pathlib import Path
 from urllib.request import urlopen
@@ -98,13 +100,8 @@ def wipe():
     """Leave no trace of either service or of any pod, whatever state they are in."""
     systemctl("stop", "kubelet", "containerd")
     # containerd's shims outlive it by design.
-    trees = [*CGROUPS.glob("kube*"), *CGROUPS.glob("system.slice/containerd.service")]
-    for tree in trees:
-        with suppress(FileNotFoundError):
-            (tree / "cgroup.kill").write_text("1")
-    if slices := loaded_units("kube*.slice"):
-        systemctl("stop", *slices)
-    wait_until(lambda: _remove_cgroups(trees), "the pods' cgroups to empty", despite=OSError)
+    _kill_processes([CGROUPS / "system.slice/containerd.service"])
+    remove_pod_cgroups()
 
     folders = [Path("/run/containerd"), Path("/var/lib/containerd"), LOGS, STATIC_PODS]
     folders += [Path("/var/log/containers"), NRI_SOCKET.parent]
@@ -118,8 +115,33 @@ def wipe():
     systemctl("reset-failed")
 
 
-def _remove_cgroups(trees):
-    for tree in trees:
-        for folder, _, _ in tree.walk(top_down=False):
+def remove_pod_cgroups():
+    """Remove `kubepods` and `kubelet` with all that runs in them, on v1 or v2, by either driver."""
+    tops = CGROUPS.glob("*/kube*" if (CGROUPS / "cpuset").exists() else "kube*")
+    trees = {top.resolve() for top in tops}
+    _kill_processes(trees)
+    if slices := loaded_units("kube*.slice"):
+        systemctl("stop", *slices)
+
+    def removed():
+        for folder in _cgroups_in(trees):
             folder.rmdir()
-    return True
+        return True
+
+    wait_until(removed, "the pods' cgroups to empty", despite=OSError)
+
+
+def _kill_processes(trees):
+    def none_left():
+        lists = [(folder / "cgroup.procs").read_text() for folder in _cgroups_in(trees)]
+        pids = [int(pid) for each in lists for pid in each.split()]
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+        return not pids
+
+    wait_until(none_left, "the processes to end", despite=OSError)
+
+
+def _cgroups_in(trees):
+    """Return their folders, children first."""
+    return [Path(folder) for tree in trees for folder, _, _ in os.walk(tree, topdown=False)]

@@ -13,7 +13,7 @@ from support.paths import REPOSITORY
 
 from . import checkout
 from .layout import API_PORT, CHECKOUT, ENVIRONMENT, KUBECONFIG, RESET_RECORD, RESUME_RECORD
-from .ssh import CONNECTION_LOST, connect
+from .ssh import CONNECTION_LOST, UNINTERRUPTED, connect
 
 SCOPE = "node-tests.scope"
 IN_CHECKOUT = (
@@ -97,8 +97,11 @@ def _pytest(ssh, arguments):
     ]
     stop = ("sh", "-c", f"systemctl stop {SCOPE} 2>/dev/null")
     ssh.run(*stop, check=False)
-    try:
-        return ssh.run(*command, check=False).returncode
-    except KeyboardInterrupt:
-        ssh.run(*stop, check=False)
-        raise
+    with subprocess.Popen(
+        [*UNINTERRUPTED, *ssh.command(*command)], stdin=subprocess.DEVNULL
+    ) as run:
+        try:
+            return run.wait()
+        except KeyboardInterrupt:
+            ssh.run(*stop, check=False)
+            raise

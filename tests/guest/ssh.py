@@ -11,6 +11,8 @@ from support.waiting import wait_until
 BOOT_SECONDS = 600
 CONNECTION_LOST = 255
 HOST = "root@127.0.0.1"
+# Ctrl-C reaches the whole process group, but pytest still has its report to send.
+UNINTERRUPTED = ("setsid", "setpriv", "--pdeathsig", "KILL")
 
 
 class Ssh:
@@ -48,7 +50,8 @@ def connect(guest, scratch, forwards=()):
     wait_until(lambda: _answers(guest), "the guest to boot", BOOT_SECONDS, despite=OSError)
     options = ["-M", "-N", "-o", "ExitOnForwardFailure=yes"]
     options += [f"-R{inside}:127.0.0.1:{outside}" for inside, outside in forwards]
-    with running(ssh.command(options=options), scratch / "ssh.log") as check_alive:
+    master = [*UNINTERRUPTED, *ssh.command(options=options)]
+    with running(master, scratch / "ssh.log") as check_alive:
         wait_until(lambda: check_alive() or socket_path.exists(), "ssh to connect", 120)
         ssh.run("systemctl", "is-system-running", "--wait", "--quiet", check=False)
         yield ssh

@@ -9,7 +9,12 @@ from guest.hard_reset import HardReset, resume
 from guest.layout import KUBECONFIG
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--sweep-step", type=int, default=97, help="millicores between swept limits")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: left out of CI, which has about 20 minutes")
     if socket.gethostname() != "test-node":
         raise pytest.UsageError("tests/node runs inside the test node: use `make test-node`")
 

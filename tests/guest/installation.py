@@ -1,0 +1,48 @@
+"""Inside the guest: corelet installed as a user would, by deploy/install.sh."""
+
+import sys
+import sysconfig
+from contextlib import contextmanager
+from pathlib import Path
+
+from support.commands import run
+
+from .layout import CHECKOUT, ENVIRONMENT
+from .node_services import remove_pod_cgroups
+
+PREFIX = Path("/opt/corelet")
+CONFIG = Path("/etc/corelet/config.yaml")
+STATE = Path("/var/lib/corelet")
+(WHEEL,) = (CHECKOUT / "dist").glob("*.whl")
+
+
+def install(*flags):
+    return run(CHECKOUT / "deploy/install.sh", "--wheel", WHEEL, *flags)
+
+
+def uninstall(*flags):
+    return run(CHECKOUT / "deploy/uninstall.sh", *flags)
+
+
+@contextmanager
+def installed(*flags):
+    """Install with install.sh's flags; afterwards remove corelet, and every pod's cgroup."""
+    if PREFIX.exists():
+        uninstall("--purge")
+    try:
+        _provide_dependencies()
+        install(*flags)
+        yield
+    finally:
+        uninstall("--purge")
+        remove_pod_cgroups()
+
+
+def _provide_dependencies():
+    """The guest reaches no package index, so the installer finds all but corelet in place."""
+    run(sys.executable, "-m", "venv", "--without-pip", PREFIX)
+    ours = Path(sysconfig.get_path("purelib"))
+    theirs = PREFIX / ours.relative_to(ENVIRONMENT)
+    for package in ours.iterdir():
+        if not package.name.startswith("corelet"):
+            (theirs / package.name).symlink_to(package)
