@@ -1,6 +1,7 @@
 """Choosing an entry's CPUs from what the ledger leaves."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ..cpumanager.cpuset import CpuSet
 from ..cpumanager.plan import Demand, Pools, budget, plan_pod
@@ -30,6 +31,9 @@ def place(
         return {}
     settings = ledger.settings
     policy = settings.policy if settings.pins else Policy()  # For pods from before policy none.
+    if entry.hints and policy.topology_policy == "none" and not settings.standalone:
+        # Nearness to the devices and memory that a kubelet has given is worth having unasked.
+        policy = replace(policy, topology_policy="best-effort")
     reserved = settings.reserved & settings.topology.online
     kept = CpuSet.union(keep.values())
     grantable = ledger.grantable(budget(demands) - len(kept - ledger.free))
