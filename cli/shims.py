@@ -119,7 +119,7 @@ def _options(config: tuple[Path, ...], **flags: Any) -> Options:
     except InputError as error:
         # The daemon reports it too. A proxy that stopped for it would stop the whole node.
         structlog.get_logger().warning("ignoring the configuration", cause=str(error))
-        configured = Config.on_daemon_down
+        configured = Config().on_daemon_down
     return Options(
         on_daemon_down_at_first=configured,
         service_account="KUBERNETES_SERVICE_HOST" in os.environ,

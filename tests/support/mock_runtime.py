@@ -1,6 +1,6 @@
 """A container runtime that runs nothing: CRI on one socket and NRI on another, as containerd has.
 
-Ids are counted as in the recorded traces. `hold` and `fail` put faults in its way.
+Ids are counted as in the recorded traces. `fail`, `delay` and `hold` put faults in its way.
 """
 
 import itertools
@@ -76,6 +76,9 @@ class Runtime(grpc.GenericRpcHandler):
         """Each CRI call, as (method, bytes)."""
         self.fail = set()
         """Methods that fail."""
+        self.delay = {}
+        """Methods that wait before they have their effect, each for its threading.Event."""
+        self.holding = set()
         self.hold = {}
         """Methods that have their effect and then wait, each for its threading.Event."""
         self.verbose_status = True
@@ -107,6 +110,8 @@ class Runtime(grpc.GenericRpcHandler):
                 context.abort(grpc.StatusCode.UNKNOWN, f"{method} failed")
             if method not in REQUESTS:
                 return b""
+            if method in self.delay:
+                self.delay[method].wait()
             try:
                 with self._lock:
                     reply = getattr(self, method)(REQUESTS[method].FromString(data))
@@ -114,8 +119,9 @@ class Runtime(grpc.GenericRpcHandler):
                 context.abort(grpc.StatusCode.UNKNOWN, str(error))
             except KeyError as error:
                 context.abort(grpc.StatusCode.NOT_FOUND, str(error))
-            if method in self.hold:
-                self.hold[method].wait()
+            if event := self.hold.get(method):
+                self.holding.add(method)
+                event.wait()
             return reply.SerializeToString() if reply else b""
 
         return grpc.unary_unary_rpc_method_handler(handle)

@@ -1,0 +1,123 @@
+"""deploy/kubernetes, and the shims' credentials, against a real API server."""
+
+import json
+from dataclasses import replace
+
+import grpc
+import pytest
+import yaml
+
+from corelet.cli.main import main
+from corelet.daemon.config import Mode, load_config
+from support import kubernetes_programs
+from support.apiserver import ApiError, api_server
+from support.commands import run
+from support.mock_node import NODE, clean_environment, mock_node
+from support.paths import REPOSITORY
+from support.pods import manifest, pod
+from support.waiting import wait_for_value, wait_until
+
+BASE = REPOSITORY / "deploy" / "kubernetes"
+PODS = "/api/v1/namespaces/default/pods"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Has the certificate of a kubelet, which is its own authority."""
+    folder = tmp_path_factory.mktemp("manifests")
+    run(
+        *("openssl", "req", "-x509", "-nodes", "-subj", f"/O=system:nodes/CN=system:node:{NODE}"),
+        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
+        *("-keyout", folder / "node.key", "-out", folder / "node.crt"),
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def api(folder):
+    as_kubeadm = ("--authorization-mode=Node", "--enable-admission-plugins=NodeRestriction")
+    with api_server(folder, *as_kubeadm, f"--client-ca-file={folder}/node.crt") as api:
+        run(
+            *(kubernetes_programs.find("kubectl"), f"--kubeconfig={folder}/kubeconfig"),
+            *(f"--cache-dir={folder}/cache", "apply", "--validate=strict", "--warnings-as-errors"),
+            *("--kustomize", BASE),
+            env=clean_environment(),
+        )
+        yield api
+
+
+@pytest.fixture(scope="module")
+def service_account(api):
+    path = "/api/v1/namespaces/corelet/serviceaccounts/corelet/token"
+    return replace(api, token=api.create(path, {"spec": {}})["status"]["token"])
+
+
+@pytest.fixture(scope="module")
+def template(api):
+    return api.get("/apis/apps/v1/namespaces/corelet/daemonsets/corelet")["spec"]["template"]
+
+
+def test_the_daemonsets_pod_is_admitted_and_its_metrics_are_selected(api, template):
+    template["metadata"]["name"] = "corelet-x"
+    created = api.create("/api/v1/namespaces/corelet/pods?dryRun=All", template)
+    service = api.get("/api/v1/namespaces/corelet/services/corelet-metrics")["spec"]
+    assert created["metadata"]["labels"] == service["selector"]
+    assert service["selector"] == {"app.kubernetes.io/name": "corelet"}
+    [port] = created["spec"]["containers"][0]["ports"]
+    assert [each["targetPort"] for each in service["ports"]] == [port["name"]]
+    assert f"--metrics-address=[$(HOST_IP)]:{port['hostPort']}" in str(created)
+
+
+def test_each_containers_flags_exist_and_its_files_are_mounted(template):
+    for container in template["spec"]["containers"]:
+        name, *flags = container["args"]
+        parsed = main.get_command(None, name).make_context(name, flags).params
+        mounts = [mount["mountPath"] for mount in container["volumeMounts"]]
+        paths = [*parsed["config"], *map(parsed.get, ("socket", "runtime", "state_dir"))]
+        assert all(any(map(path.is_relative_to, mounts)) for path in paths if path)
+    assert load_config([BASE / "config.yaml"]).mode is Mode.KUBELET
+
+
+def test_the_role_allows_nothing_more(service_account):
+    for method, path in [
+        ("GET", f"{PODS}/any"),
+        ("DELETE", f"{PODS}/any"),
+        ("GET", "/api/v1/secrets"),
+        ("GET", "/api/v1/nodes"),
+        ("GET", "/api/v1/events"),
+    ]:
+        with pytest.raises(ApiError, match="403"):
+            service_account.request(method, path)
+    [role] = (d for d in yaml.safe_load_all((BASE / "rbac.yaml").read_text()) if "rules" in d)
+    assert sum(len(rule["verbs"]) * len(rule["resources"]) for rule in role["rules"]) == 3
+
+
+@pytest.mark.parametrize("user", ["service-account", "kubelet"])
+def test_specs_and_events_work_with_these_credentials(daemon, folder, api, service_account, user):
+    config = json.loads(service_account.kubeconfig())
+    if user == "kubelet":
+        files = {"client-certificate": f"{folder}/node.crt", "client-key": f"{folder}/node.key"}
+        config["users"][0]["user"] = files
+
+    def create(name, cpus):
+        body = manifest(name, cpus)
+        body["spec"] |= {"nodeName": NODE}
+        body["spec"]["containers"][0]["image"] = "any"
+        return pod(name, cpus, uid=api.create(PODS, body)["metadata"]["uid"])
+
+    with mock_node("nri", daemon) as node:
+        (node.folder / "kubeconfig").write_text(json.dumps(config))
+        node.api.answering.clear()  # The mock is not the one that is asked.
+        listed = create(f"{user}-listed", 1)
+        node.start_shim(api_server=True).kubelet.run(listed)
+        wait_for_value(node.inferred, [])
+        node.kubelet.run(create(f"{user}-watched", 1))
+        assert node.inferred() == []
+
+        refused = create(f"{user}-refused", 8)
+        with pytest.raises(grpc.RpcError):
+            node.kubelet.run(refused)
+        events = f"/api/v1/events?fieldSelector=involvedObject.uid={refused.uid}"
+        [event] = wait_until(lambda: api.get(events)["items"], "the Event")
+    assert event["reason"] == "UnexpectedAdmissionError"
+    assert event["source"] == {"component": "corelet", "host": NODE}
