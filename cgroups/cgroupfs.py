@@ -4,6 +4,7 @@ import errno
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from typing import Final
 
 from ..systemd.clock import Clock, rounds
 from .errors import CgroupError
@@ -17,7 +18,7 @@ from .values import Values
 # set by mkdir itself, so no crash can leave a cgroup unmarked, and every mount supports it.
 _MARK = stat.S_ISVTX
 
-_PATIENCE_S = 10.0
+PATIENCE_S: Final = 10.0
 
 
 class Cgroupfs:
@@ -82,9 +83,9 @@ class Cgroupfs:
     def occupied(self, cgroup: str) -> bool:
         return any(self._occupied_folders(cgroup))
 
-    def kill(self, cgroup: str) -> None:
+    def kill(self, cgroup: str, patience: float = PATIENCE_S) -> None:
         """Kill every process in and below the cgroup, and wait until they are gone."""
-        for _ in rounds(self._clock, _PATIENCE_S):
+        for _ in rounds(self._clock, patience):
             occupied = list(self._occupied_folders(cgroup))
             if not occupied:
                 return
@@ -95,7 +96,7 @@ class Cgroupfs:
                 procs = f"{folder}/cgroup.procs"
                 if_present(f"kill the processes of {folder}", self._files.kill, procs)
         raise CgroupError(
-            f"cannot empty {cgroup}: processes are still there {_PATIENCE_S:g} s after SIGKILL"
+            f"cannot empty {cgroup}: processes are still there {patience:g} s after SIGKILL"
         )
 
     def bring_back(self, cgroups: Iterable[str]) -> Iterator[tuple[str, int]]:
@@ -135,7 +136,7 @@ class Cgroupfs:
 
     def _rmdir(self, path: str) -> None:
         # A process leaves cgroup.procs a moment before it lets go of the cgroup.
-        for left in rounds(self._clock, _PATIENCE_S):
+        for left in rounds(self._clock, PATIENCE_S):
             try:
                 if_present(f"remove {path}", self._files.rmdir, path)
             except CgroupError as error:

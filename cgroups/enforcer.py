@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..kube.pod import Pod
+from .census import Found
+from .cgroupfs import PATIENCE_S
 from .errors import CgroupError
 from .names import Names
 from .wanted import PodGrant, Wanted
@@ -51,17 +53,17 @@ class Enforcer(Protocol):
     def occupied(self, grant: PodGrant) -> bool:
         """Tell whether any process is in the pod's cgroup."""
 
-    def empty(self, grant: PodGrant) -> None:
+    def empty(self, grant: PodGrant, patience: float = PATIENCE_S) -> None:
         """Kill the pod's processes, and wait until they are gone. Beside a kubelet, do nothing."""
 
-    def records(self) -> list[bytes]:
-        """Return the `PodGrant.record` of each pod that has a cgroup. Standalone only.
+    def census(self, wanted: Wanted) -> list[Found] | None:
+        """Read back the pods that have cgroups and are not wanted. None if there is no tree.
 
         Ask before the first repair, which takes a pod that is not wanted for an orphan.
         """
 
-    def dismantle(self) -> None:
-        """Remove every cgroup that corelet made, and kill what runs in them."""
+    def dismantle(self, *, unless_occupied: bool = False) -> bool:
+        """Remove every cgroup that corelet made, and kill what runs in them. Tell if it did."""
 
     def pod_path(self, pod: Pod) -> str:
         """Return the pod's cgroup below the mount, in the driver's spelling."""
@@ -90,14 +92,14 @@ class NoEnforcer:
     def occupied(self, grant: PodGrant) -> bool:
         return False
 
-    def empty(self, grant: PodGrant) -> None:
+    def empty(self, grant: PodGrant, patience: float = PATIENCE_S) -> None:
         pass
 
-    def records(self) -> list[bytes]:
-        return []
+    def census(self, wanted: Wanted) -> list[Found] | None:
+        return None
 
-    def dismantle(self) -> None:
-        pass
+    def dismantle(self, *, unless_occupied: bool = False) -> bool:
+        return True
 
     def pod_path(self, pod: Pod) -> str:
         return self._names.pod(pod)

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from ..cpumanager.cpuset import NO_CPUS
 from ..kube.pod import Pod, QosClass
 from ..systemd.clock import Clock
-from .cgroupfs import Cgroupfs
+from .census import Census, Found
+from .cgroupfs import PATIENCE_S, Cgroupfs
 from .converge import Pass
 from .enforcer import Observer, Repair, Repairs
 from .errors import CgroupError
@@ -126,19 +127,18 @@ class KernelEnforcer:
     def occupied(self, grant: PodGrant) -> bool:
         return self._driver.occupied(self._names.pod(grant.pod))
 
-    def empty(self, grant: PodGrant) -> None:
+    def empty(self, grant: PodGrant, patience: float = PATIENCE_S) -> None:
         if self._standalone:
-            self._driver.kill(self._names.pod(grant.pod))
+            self._driver.kill(self._names.pod(grant.pod), patience)
 
-    def records(self) -> list[bytes]:
-        parents = (self._names.kubepods, *self._names.tiers.values()) if self._standalone else ()
-        pods = (path for parent in parents for path in self._driver.children(parent))
-        found = (self._driver.read(path, Values(record=b"")).record for path in pods)
-        return [record for record in found if record]
+    def census(self, wanted: Wanted) -> list[Found] | None:
+        return Census(self._driver, self._names, standalone=self._standalone).take(wanted)
 
-    def dismantle(self) -> None:
+    def dismantle(self, *, unless_occupied: bool = False) -> bool:
         if not self._standalone:
-            return
+            return True
+        if unless_occupied and self._driver.occupied(self._names.kubepods):
+            return False
         self._claim()
         self._last = None
         self._driver.remove(self._names.kubepods)
@@ -147,6 +147,7 @@ class KernelEnforcer:
             if driver.is_foreign(root) or driver.children(root) or driver.occupied(root):
                 break
             driver.remove(root)
+        return True
 
     def pod_path(self, pod: Pod) -> str:
         return self._names.pod(pod)

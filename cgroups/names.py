@@ -86,6 +86,13 @@ def parse_pod_cgroup(cgroup_parent: str) -> PodCgroup | None:
     return PodCgroup(uid, qos, driver, "/" + "/".join(above[:-1]))
 
 
+def container_name(uid: str, child: str) -> str | None:
+    """Return the container that corelet made a pod's child for, under either driver."""
+    label = "([a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?)"
+    match = re.fullmatch(rf"ctr-{label}|corelet-{uid}-{label}\.scope", child)
+    return (match[1] or match[2]) if match else None
+
+
 def runtime_id(child: str) -> str:
     """Return the container id in the name of a pod's child. conmon's is no container's id."""
     match = _RUNTIME_CHILD.fullmatch(child)

@@ -8,14 +8,17 @@ leaves a change either whole or absent. The exception is ending processes, which
 such a pod is first saved as releasing, and start-up finishes the job.
 """
 
+import errno
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Final
 
 from ..admission.decide import Change, decide
 from ..admission.entry import Phase
 from ..admission.ledger import Ledger
+from ..cgroups.cgroupfs import PATIENCE_S
 from ..cgroups.enforcer import Enforcer
 from ..cgroups.errors import CgroupError
 from ..state.errors import SaveError
@@ -25,6 +28,10 @@ from .wanted import Projection, grant
 
 Outcome = Ledger | Exception
 """The ledger just after a request, or why it changed nothing."""
+
+MAY_RETURN: Final = "If corelet stops before it can save again, the change may take effect"
+
+_RETRY_PATIENCE_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -63,27 +70,33 @@ class Engine:
         try:
             self._end_processes(leaving)
             self._move_to(ledger, undoable=not all(request.is_fact for request in requests))
-        except (SaveError, CgroupError) as error:
-            if len(requests) > 1:  # Only the request that is at fault may fail.
-                return [outcome for request in requests for outcome in self.commit([request])]
+        except Exception as error:
+            if len(requests) > 1:
+                return self._commit_apart(requests, error)
+            if any(self._is_releasing(uid) for uid in leaving):
+                error = _remarked(error, "The pod keeps its CPUs until corelet has removed it")
+                self._set_problem("release", error)
             return [outcomes[0] if isinstance(outcomes[0], Exception) else error]
+        if "release" in self.problems and not any(map(self._is_releasing, self.ledger.entries)):
+            self._set_problem("release", None)
         return outcomes
 
     def reconcile(self) -> None:
         """Make the file and the kernel agree with the ledger, trusting neither."""
         if not self._store.intact():
             with suppress(SaveError):
-                self._save(self.ledger)
-        for uid, entry in self.ledger.entries.items():
-            if entry.phase is Phase.RELEASING:
-                [outcome] = self.commit([Request(partial(Ledger.without, uid=uid), is_fact=True)])
-                if isinstance(outcome, Exception):
-                    self._journal.failed("release", outcome)
+                self._save(self._store.save, self.ledger)
+        if releasing := list(filter(self._is_releasing, self.ledger.entries)):
+            self.commit([Request(partial(Ledger.without, uid=u), is_fact=True) for u in releasing])
         self.repair()
 
     def repair(self, uids: Collection[str] | None = None) -> None:
         """Put back cgroup values that something else has changed: all, or those of some pods."""
-        repairs = self._enforcer.repair(self._wanted(self.ledger), uids)
+        try:
+            repairs = self._enforcer.repair(self._wanted(self.ledger), uids)
+        except Exception as error:
+            self._set_problem("cgroups", error)
+            return
         self._journal.repaired(repairs)
         if repairs.errors or uids is None:
             self._set_problem("cgroups", repairs.errors[0] if repairs.errors else None)
@@ -95,67 +108,97 @@ class Engine:
 
     def attach(self, uid: str, container: str, pid: int) -> str:
         """Move a process into a container's cgroup, and return its path, if there is one."""
-        self.repair([uid])
         path = self._enforcer.attach(self._wanted(self.ledger), uid, container, pid)
         return "" if self._enforcer.version is None else path
+
+    def _commit_apart(self, requests: Sequence[Request], error: Exception) -> list[Outcome]:
+        """After a batch has failed, see to it that only the requests at fault do."""
+        facts = [request for request in requests if request.is_fact]
+        if _is_timeout(error) and len(facts) < len(requests):
+            # None is at fault, and each would wait as long again.
+            outcomes = iter(self.commit(facts) if facts else ())
+            return [next(outcomes) if request.is_fact else error for request in requests]
+        return [outcome for request in requests for outcome in self.commit([request])]
+
+    def _is_releasing(self, uid: str) -> bool:
+        entry = self.ledger.entries.get(uid)
+        return entry is not None and entry.phase is Phase.RELEASING
 
     def _end_processes(self, uids: Collection[str]) -> None:
         if not self.ledger.settings.standalone:
             return
         entries = [entry for uid in sorted(uids) if (entry := self.ledger.entries.get(uid))]
         occupied = [entry for entry in entries if self._enforcer.occupied(grant(entry))]
-        if occupied:
-            releasing = self.ledger.put_all(e.with_(phase=Phase.RELEASING) for e in occupied)
-            self._move_to(releasing, undoable=False)
-            for entry in occupied:
-                self._enforcer.empty(grant(entry))
+        releasing = [e.with_(phase=Phase.RELEASING) for e in occupied if e.phase is Phase.ACTIVE]
+        if releasing:
+            self._move_to(self.ledger.put_all(releasing), undoable=False)
+        for entry in occupied:
+            # Every other request waits meanwhile, so a pod gets the long wait only once.
+            patience = PATIENCE_S if entry.phase is Phase.ACTIVE else _RETRY_PATIENCE_S
+            self._enforcer.empty(grant(entry), patience)
 
     def _move_to(self, after: Ledger, *, undoable: bool) -> None:
-        before = self.ledger
-        if after is before:
-            # After a failed save the file may hold a change that was undone.
-            if "state" in self.problems:
-                self._save(before)
+        if after is self.ledger:
+            self._confirm_saved()
             return
         try:
-            self._save(after)
+            self._save(self._store.save, after)
+        except Exception as error:
+            raise self._revert_file(error) from error.__cause__
+        try:
             self._enforcer.enforce(self._wanted(after))
-        except SaveError:
-            self._restore_file()
-            raise
-        except CgroupError:
+        except Exception as error:
+            self._journal.not_enforced()
             if undoable:
-                self._restore_cgroups()
-                self._restore_file()
-                raise
+                self._revert_cgroups()
+                raise self._revert_file(error) from error.__cause__
             self._publish(after)
             self.repair()
         else:
             self._publish(after)
 
+    def _confirm_saved(self) -> None:
+        """Even a request that changes nothing vouches for the ledger, which the file may lack."""
+        if "state" in self.problems:
+            try:
+                self._save(self._store.save, self.ledger)
+            except SaveError:
+                if not self._store.would_restore(self.ledger):
+                    raise
+
     def _publish(self, after: Ledger) -> None:
         before, self.ledger = self.ledger, after
         for listener in self.listeners:
-            listener(before, after)
+            try:
+                listener(before, after)
+            except Exception as error:  # The change stands, so its caller must not hear of this.
+                self._journal.failed("announcing a change", error)
 
-    def _restore_cgroups(self) -> None:
+    def _revert_cgroups(self) -> None:
         try:
             self._enforcer.enforce(self._wanted(self.ledger))
-        except CgroupError:
+        except Exception:
             self.repair()
 
-    def _restore_file(self) -> None:
-        with suppress(SaveError):  # It is a problem until a later save succeeds.
-            self._save(self.ledger)
+    def _revert_file(self, error: Exception) -> Exception:
+        """Return the error to report, which says so if the file may still hold the change."""
+        try:
+            self._save(self._store.revert, self.ledger)
+        except SaveError:
+            if not self._store.would_restore(self.ledger):
+                return _remarked(error, MAY_RETURN)
+        return error
 
-    def _save(self, ledger: Ledger) -> None:
+    def _save(self, write: Callable[[Ledger], None], ledger: Ledger) -> None:
         try:
             with self._journal.saving():
-                self._store.save(ledger)
+                write(ledger)
         except SaveError as error:
             self._set_problem("state", error)
             raise
         self._set_problem("state", None)
+        while self._store.kept_aside:
+            self._journal.kept_aside(self._store.kept_aside.pop())
 
     def _set_problem(self, subject: str, error: Exception | None) -> None:
         others = {name: text for name, text in self.problems.items() if name != subject}
@@ -163,3 +206,13 @@ class Engine:
         if problems != self.problems:
             self.problems = problems
             self._journal.problem(subject, error)
+
+
+def _is_timeout(error: Exception) -> bool:
+    return isinstance(error, CgroupError) and error.errno == errno.ETIMEDOUT
+
+
+def _remarked(error: Exception, remark: str) -> Exception:
+    if isinstance(error, SaveError | CgroupError):
+        error.args = (f"{error}. {remark}",)
+    return error

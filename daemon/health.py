@@ -1,5 +1,6 @@
 """Whether the daemon is well, and if not, why."""
 
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Final
 
@@ -22,7 +23,10 @@ class Health(health.HealthServicer):
         super().__init__()
         self._writer = writer
         self._serving: bool | None = None
+        self._started = False
+        self._refreshing = threading.Lock()
         self.sources: list[Callable[[], Iterable[str]]] = [
+            lambda: () if self._started else ["the daemon is starting"],
             self.stalls,
             lambda: engine.problems.values(),
         ]
@@ -35,13 +39,15 @@ class Health(health.HealthServicer):
         return [problem for source in self.sources for problem in source()]
 
     def refresh(self) -> None:
-        """Tell those who watch the gRPC health service of any change."""
-        serving = not self.problems()
-        if serving != self._serving:
-            self._serving = serving
-            statuses = health_pb2.HealthCheckResponse
-            for service in (health.OVERALL_HEALTH, SERVICE):
-                self.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+        """Tell the gRPC health service's watchers of any change. The first call ends start-up."""
+        with self._refreshing:  # Or the verdict that is set last could be the older one.
+            self._started = True
+            serving = not self.problems()
+            if serving != self._serving:
+                self._serving = serving
+                statuses = health_pb2.HealthCheckResponse
+                for service in (health.OVERALL_HEALTH, SERVICE):
+                    self.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
 
     def Check(self, request: Any, context: grpc.ServicerContext) -> Any:
         self.refresh()

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import structlog
 
@@ -94,6 +95,13 @@ class Journal:
 
     def failed(self, operation: str, error: Exception) -> None:
         _log.error("failed", operation=operation, cause=str(error))
+
+    def kept_aside(self, file: Path) -> None:
+        _log.error("damaged state kept aside", file=str(file))
+        self._metrics.damaged_files.inc()
+
+    def not_enforced(self) -> None:
+        self._metrics.cgroup_errors.inc()
 
     @contextmanager
     def saving(self) -> Iterator[None]:

@@ -4,13 +4,14 @@ import fcntl
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import grpc
 
 from ..kube.errors import InputError
 from ..proto.address import unix_target
+from ..state.folder import Folder
 
 _MAX_SOCKET_PATH = 107  # sockaddr_un holds 108 bytes.
 
@@ -20,12 +21,12 @@ class StartupError(Exception):
 
 
 @contextmanager
-def sole_folder(path: Path) -> Iterator[None]:
-    with _failing_as(f"cannot use the state folder {path}"):
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    with _locked(descriptor, f"the state folder {path}"):
-        yield
+def sole_folder(path: Path) -> Iterator[Folder]:
+    folder, what = Folder(path), f"the state folder {path}"
+    with ExitStack() as stack:
+        with _failing_as(f"cannot use {what}"), _unless_taken(what):
+            stack.enter_context(folder.held())
+        yield folder
 
 
 @contextmanager
@@ -60,13 +61,19 @@ def listen(server: grpc.Server, path: Path) -> None:
 @contextmanager
 def _locked(descriptor: int, what: str) -> Iterator[None]:
     try:
-        try:
+        with _unless_taken(what):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StartupError(f"{what} is in use. Is corelet already running?") from None
         yield
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def _unless_taken(what: str) -> Iterator[None]:
+    try:
+        yield
+    except BlockingIOError:
+        raise StartupError(f"{what} is in use. Is corelet already running?") from None
 
 
 @contextmanager

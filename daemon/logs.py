@@ -2,9 +2,20 @@
 
 import os
 import sys
+from contextlib import suppress
 
 import structlog
 from structlog.typing import Processor
+
+
+class _Sink(structlog.WriteLogger):
+    """A full disk or a closed pipe loses the line, and fails nothing else."""
+
+    def msg(self, message: str) -> None:
+        with suppress(OSError):
+            super().msg(message)
+
+    info = warning = error = exception = msg
 
 
 def configure_logging() -> None:
@@ -23,6 +34,6 @@ def configure_logging() -> None:
             structlog.processors.format_exc_info,
             renderer,
         ],
-        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+        logger_factory=lambda *_: _Sink(sys.stderr),
         cache_logger_on_first_use=True,
     )

@@ -58,6 +58,10 @@ class Metrics:
             "drift_repairs", "Cgroup values that were found changed and put back.", "setting"
         )
         self.save_errors = self._counter("state_write_errors", "Saves that failed.")
+        self.damaged_files = self._counter("state_damaged_files", "State files kept aside.")
+        self.cgroup_errors = self._counter(
+            "cgroup_errors", "Changes that the cgroups did not take."
+        )
         self.reload_succeeded = Gauge(
             "corelet_config_last_reload_successful",
             "0 if the last reload was refused, and left the old configuration.",

@@ -1,34 +1,127 @@
-"""What the daemon starts from."""
+"""What the daemon starts from: the state file if it is sound, and else every other trace."""
 
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import structlog
 
+from ..admission.healing import restore
+from ..admission.ledger import Ledger
+from ..admission.settings import Settings
+from ..cgroups.enforcer import Enforcer
+from ..cgroups.errors import CgroupError
 from ..kube.errors import InputError
-from ..state.codec import Saved, decode
+from ..state.codec import Saved, Site, decode
 from ..state.errors import DamagedState
 from ..state.store import Store, reading
+from .rebuilding import rebuild
+from .wanted import Projection
 
 _log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Resumed:
+    ledger: Ledger
+    enforcer: Enforcer
+    site: Site
+    problems: list[str]
+    """They last as long as the daemon runs."""
 
 
 def recover(store: Store, import_state: Path | None) -> Saved:
     loaded = store.load()
     for damage in loaded.damage:
         _log.error("damaged state", cause=damage)
-    if import_state is None:
-        return loaded.saved or Saved()
-    if loaded.saved is not None:
+    if loaded.saved is None:
+        return _imported(import_state) if import_state else Saved(partial=True)
+    if import_state is not None:
         # The flag may stay in a unit file for good, and must not bring old pods back.
         _log.info("not importing: corelet has state of its own", file=str(import_state))
-        return loaded.saved
+    return loaded.saved
+
+
+def resume(
+    store: Store, saved: Saved, settings: Settings, asked: Site, open_at: Callable[[Site], Enforcer]
+) -> Resumed:
+    """Open the cgroups, and return the ledger to go on with. The caller closes the enforcer."""
+    ledger = restore(settings, saved.entries, rebooted=saved.boot_id not in ("", store.boot_id))
+    site, problems = _choose_site(store, saved, asked, open_at, standalone=settings.standalone)
+    enforcer = open_at(site)
     try:
-        with reading(import_state) as data:
+        return Resumed(_with_running_pods(ledger, saved, store, enforcer), enforcer, site, problems)
+    except CgroupError:
+        enforcer.close()
+        raise
+
+
+def _choose_site(
+    store: Store,
+    saved: Saved,
+    asked: Site,
+    open_at: Callable[[Site], Enforcer],
+    *,
+    standalone: bool,
+) -> tuple[Site, list[str]]:
+    """Return where to enforce, and the problems with that. Tell the store what to remember.
+
+    Processes cannot take their memory to another cgroup. So while any run in cgroups that corelet
+    made, another driver or root waits, as an invalid configuration does.
+    """
+    old = saved.site if saved.boot_id == store.boot_id else None
+    if asked.driver == "none":  # It touches nothing, so the old cgroups are still there next time.
+        if old is not None:
+            _log.warning("not enforcing: pods' cgroups are left as they are", site=str(old))
+        store.site = old
+        return asked, []
+    store.site = asked if standalone else None
+    if old is None or old == store.site:
+        return asked, []
+    if not standalone:  # The kubelet may have moved into the old cgroups, so they are left alone.
+        _log.warning("pods from standalone mode are no longer managed", site=str(old))
+        return asked, []
+    try:
+        with closing(open_at(old)) as enforcer:
+            if enforcer.dismantle(unless_occupied=True):
+                return asked, []
+    except (CgroupError, InputError) as error:
+        return asked, [f"processes may remain under {old}, which was in use before: {error}"]
+    store.site = old
+    return old, [
+        f"{asked} is not in force, because pods have processes under {old}: "
+        "it applies at the first start without any"
+    ]
+
+
+def _with_running_pods(ledger: Ledger, saved: Saved, store: Store, enforcer: Enforcer) -> Ledger:
+    """The first repair would take a pod that the ledger lacks for an orphan, and kill it."""
+    wanted = Projection().wanted(ledger)
+    # A sound file can be stale too, as after a restore from a backup. A process gives it away.
+    if not saved.partial and not any(each.occupied for each in enforcer.census(wanted) or ()):
+        return ledger
+    found = enforcer.census(replace(wanted, pods={}))
+    if found is None:
+        return ledger
+    same_place = (saved.boot_id, saved.site) == (store.boot_id, store.site)
+    rebuilt = rebuild(ledger, found, all_had_cgroups=same_place and ledger.settings.standalone)
+    for old, new in rebuilt.changes_since(ledger):
+        if (entry := new or old) and new != old:
+            cpus = {name: str(cpus) for name, cpus in entry.granted.items()}
+            event = "restored from its cgroup" if new else "dropped: its cgroup is gone"
+            _log.warning(event, pod=entry.label, uid=entry.pod.uid, cpus=cpus)
+    return rebuilt
+
+
+def _imported(file: Path) -> Saved:
+    try:
+        with reading(file) as data:
             saved = decode(data)
     except DamagedState as error:
         _log.error("not importing", cause=str(error))
-        return Saved()
+        return Saved(partial=True)
     except InputError as error:
         raise InputError(f"--import-state: {error}") from None
-    _log.info("imported", file=str(import_state), pods=len(saved.entries))
+    _log.info("imported", file=str(file), pods=len(saved.entries))
     return saved

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -16,15 +17,16 @@ from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 from grpc_reflection.v1alpha import reflection
 
 from .. import __version__
-from ..admission.healing import restore
 from ..cgroups.drivers import default_driver, open_enforcer
+from ..cgroups.enforcer import Enforcer
+from ..cgroups.hangs import guarded
 from ..host.hotplug import Hardware
 from ..host.machine import Machine, read_machine
 from ..host.processes import boot_id
 from ..kube.errors import InputError
 from ..proto.v1 import resource_manager_pb2 as api
 from ..proto.v1.resource_manager_pb2_grpc import add_ResourceManagerServicer_to_server
-from ..state.folder import Folder
+from ..state.codec import Site
 from ..state.store import Store
 from ..systemd.notify import Notifier
 from .config import load_config
@@ -36,7 +38,7 @@ from .locks import listen, sole_folder, sole_socket
 from .metrics import LedgerGauges, Metrics
 from .options import SIGNALS, Options
 from .pod_resources import PodResources
-from .recovery import recover
+from .recovery import recover, resume
 from .service import ResourceManager
 from .settings import derive_settings
 from .shim_contact import shim_settings
@@ -65,29 +67,28 @@ def serve(options: Options) -> None:
 
     with ExitStack() as stack:
         stack.enter_context(sole_socket(options.socket))
-        stack.enter_context(sole_folder(options.state_dir))
-        store = Store(Folder(options.state_dir), boot_id())
+        store = Store(stack.enter_context(sole_folder(options.state_dir)), boot_id())
         saved = recover(store, options.import_state)
         settings = derive_settings(config, hardware.machine, saved)
         for warning in settings.warnings:
             _log.warning("configuration", warning=warning)
-        ledger = restore(settings, saved.entries, rebooted=saved.boot_id not in ("", boot_id()))
 
         metrics = Metrics()
         journal = Journal(metrics)
         root = options.cgroup_root or config.cgroup_root or "/"
-        enforcer = open_enforcer(
-            driver,
-            root,
-            standalone=settings.standalone,
-            observe=metrics.observe_cgroup,
-        )
-        stack.enter_context(closing(enforcer))
-        engine = Engine(ledger, store, enforcer, journal)
+        asked = Site(driver, "/" + "/".join(filter(None, root.split("/"))))
+        open_at = partial(_open_cgroups, metrics=metrics, standalone=settings.standalone)
+        resumed = resume(store, saved, settings, asked, open_at)
+        enforcer = stack.enter_context(closing(resumed.enforcer))
+        driver = resumed.site.driver
+        for problem in resumed.problems:
+            _log.error("problem", subject="cgroups", cause=problem)
+        engine = Engine(resumed.ledger, store, enforcer, journal)
         writer = Writer(engine)
         upkeep = Upkeep(options, config, hardware, engine, writer)
         metrics.reload_succeeded.set_function(lambda: upkeep.last_reload_succeeded)
         health = Health(engine, writer)
+        health.sources.append(lambda: resumed.problems)
         metrics.registry.register(
             LedgerGauges(lambda: engine.ledger, health.problems, enforcer.version)
         )
@@ -132,6 +133,13 @@ def serve(options: Options) -> None:
         )
         _run_until_stopped(writer, upkeep, health)
     _log.info("stopped")
+
+
+def _open_cgroups(site: Site, metrics: Metrics, standalone: bool) -> Enforcer:
+    opener = partial(
+        open_enforcer, site.driver, site.root, standalone=standalone, observe=metrics.observe_cgroup
+    )
+    return opener() if site.driver == "none" else guarded(lambda files: opener(files=files))
 
 
 def _check_cpus_exist(machine: Machine) -> None:

@@ -6,6 +6,7 @@ from ..admission.entry import Entry
 from ..admission.ledger import Ledger
 from ..admission.settings import Settings
 from ..cgroups.wanted import NodeLimits, PodGrant, Wanted
+from ..state.codec import encode_entry
 
 
 class Projection:
@@ -19,7 +20,7 @@ class Projection:
     def wanted(self, ledger: Ledger) -> Wanted:
         known = self._grants
         self._grants = {
-            uid: known[uid] if uid in known and known[uid][0] is entry else (entry, grant(entry))
+            uid: known[uid] if uid in known and known[uid][0] is entry else _recorded(entry)
             for uid, entry in ledger.entries.items()
             if entry.live
         }
@@ -32,6 +33,10 @@ class Projection:
 def grant(entry: Entry) -> PodGrant:
     ids = {name: id_ for name, id_ in entry.container_ids.items() if id_}
     return PodGrant(entry.pod, entry.granted, ids)
+
+
+def _recorded(entry: Entry) -> tuple[Entry, PodGrant]:
+    return entry, replace(grant(entry), record=encode_entry(entry))
 
 
 def node_limits(settings: Settings) -> NodeLimits:

@@ -1,6 +1,6 @@
 """The ledger as bytes: the kubelet's four keys, derived, and the key `corelet`, authoritative."""
 
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import msgspec
 from fnv_hash_fast import fnv1a_32
@@ -8,7 +8,11 @@ from fnv_hash_fast import fnv1a_32
 from ..admission.entry import Entry
 from ..admission.ledger import Ledger
 from ..cpumanager.cpuset import NO_CPUS, CpuSet
+from ..kube.decode import check_label
+from ..kube.errors import InputError
+from ..kube.pod import Container, Pod, check_uid
 from ..kube.quantity import Quantity
+from ..kube.resources import hugepage_size
 from .checkpoint import decode_json, kubelet_keys, read_checkpoint
 from .errors import DamagedState, NewerState
 from .importing import imported_entries
@@ -16,14 +20,31 @@ from .importing import imported_entries
 VERSION: Final = 1
 """Raise it when an older release could not read, or would drop, something that is now written."""
 
+_JSON = msgspec.json.Encoder(enc_hook=str)
 
-class Saved(msgspec.Struct, frozen=True, kw_only=True):
+
+class Site(msgspec.Struct, frozen=True):
+    """Where a standalone daemon keeps its pods' cgroups."""
+
+    driver: str
+    root: str
+
+    def __str__(self) -> str:
+        return f"cgroup driver {self.driver} at {self.root}"
+
+
+class Saved(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a state file says, before it meets today's settings."""
 
     boot_id: str = ""
+    policy: str = "none"
     reserved: CpuSet = NO_CPUS
     requirements: tuple[str, ...] = ()
+    pool: CpuSet = NO_CPUS
+    site: Site | None = None
     entries: tuple[Entry, ...] = ()
+    partial: bool = False
+    """It was salvaged and may lack the last change, so the live cgroups know better."""
 
 
 class _Version(msgspec.Struct):
@@ -48,42 +69,47 @@ class Encoder:
 
     def __init__(self, boot_id: str) -> None:
         self._boot_id = boot_id
-        self._json = msgspec.json.Encoder(enc_hook=str)
         self._encoded: dict[str, tuple[Entry, msgspec.Raw, dict[str, str]]] = {}
 
-    def encode(self, ledger: Ledger) -> bytes:
+    def encode(self, ledger: Ledger, site: Site | None = None) -> bytes:
         self._encoded = {
             uid: known
             if (known := self._encoded.get(uid)) and known[0] is entry
             else self._one(entry)
             for uid, entry in ledger.entries.items()
         }
-        data = self._json.encode(
-            {
-                "boot_id": self._boot_id,
-                "reserved": ledger.settings.reserved,
-                "requirements": ledger.settings.requirements,
-                "entries": [raw for _, raw, _ in self._encoded.values()],
-            }
+        saved = Saved(
+            boot_id=self._boot_id,
+            policy=ledger.settings.policy.name,
+            reserved=ledger.settings.reserved,
+            requirements=ledger.settings.requirements,
+            pool=ledger.pool,
+            site=site,
+            entries=cast("tuple[Entry]", [raw for _, raw, _ in self._encoded.values()]),
         )
-        if ledger.settings.pins:
-            grants = {uid: cpus for uid, (_, _, cpus) in self._encoded.items() if cpus}
-            keys = kubelet_keys("static", str(ledger.pool), grants)
-        else:
-            keys = kubelet_keys("none", "", {})
-        return self._json.encode(
-            {**keys, "corelet": _Section(VERSION, data.decode(), fnv1a_32(data))}
-        )
+        return _file(saved, {uid: cpus for uid, (_, _, cpus) in self._encoded.items() if cpus})
 
     def _one(self, entry: Entry) -> tuple[Entry, msgspec.Raw, dict[str, str]]:
-        cpus = {name: str(cpus) for name, cpus in entry.granted.items()}
-        return entry, msgspec.Raw(self._json.encode(entry)), cpus
+        return entry, msgspec.Raw(encode_entry(entry)), _grants(entry)
+
+
+def encode(saved: Saved) -> bytes:
+    return _file(saved, {entry.pod.uid: _grants(entry) for entry in saved.entries if entry.held})
+
+
+def encode_entry(entry: Entry) -> bytes:
+    return _JSON.encode(entry)
+
+
+def decode_entry(data: bytes) -> Entry:
+    return _checked(decode_json(data, Entry, _from_text))
 
 
 def decode(data: bytes) -> Saved:
     """Read a file of corelet's or of a kubelet's, checking every checksum in it."""
     if format_version(data) is None:
-        return Saved(entries=imported_entries(read_checkpoint(data)))
+        kubelets = read_checkpoint(data)
+        return Saved(policy=kubelets.policy, pool=kubelets.pool, entries=imported_entries(kubelets))
     saved = decode_own_key(data)
     read_checkpoint(data)
     return saved
@@ -94,7 +120,10 @@ def decode_own_key(data: bytes) -> Saved:
     section = decode_json(data, _SectionOnly).corelet
     if section.checksum != (actual := fnv1a_32(section.data.encode())):
         raise DamagedState(f"corelet.checksum is {section.checksum}, but the data gives {actual}")
-    return decode_json(section.data, Saved, _from_text)
+    saved = decode_json(section.data, Saved, _from_text)
+    if len({_checked(entry).pod.uid for entry in saved.entries}) < len(saved.entries):
+        raise DamagedState("two pods have one UID")
+    return saved
 
 
 def format_version(data: bytes) -> int | None:
@@ -110,6 +139,35 @@ def format_version(data: bytes) -> int | None:
     if section.version < 1:
         raise DamagedState(f"corelet.version is {section.version}, which never existed")
     return section.version
+
+
+def _file(saved: Saved, grants: dict[str, dict[str, str]]) -> bytes:
+    if saved.policy == "static":
+        keys = kubelet_keys("static", str(saved.pool), grants)
+    else:
+        keys = kubelet_keys("none", "", {})
+    data = _JSON.encode(saved)
+    return _JSON.encode({**keys, "corelet": _Section(VERSION, data.decode(), fnv1a_32(data))})
+
+
+def _grants(entry: Entry) -> dict[str, str]:
+    return {name: str(cpus) for name, cpus in entry.granted.items()}
+
+
+def _checked(entry: Entry) -> Entry:
+    """A checksum does not show who wrote a file, and these names become paths."""
+    pod = entry.pod
+    try:
+        check_uid(pod.uid)
+        parts: tuple[Pod | Container, ...] = (pod, *pod.containers)
+        for part in parts:
+            for resource in (*part.requests, *part.limits):
+                hugepage_size(resource)
+        for container in pod.containers:
+            check_label(container.name)
+    except InputError as error:
+        raise DamagedState(f"pod {pod.uid[:140]!r}: {error}") from None
+    return entry
 
 
 def _from_text(kind: type[CpuSet] | type[Quantity], value: Any) -> CpuSet | Quantity:

@@ -1,5 +1,6 @@
-"""The state file and its last good copy."""
+"""The state file, its last good copy, and the damaged files that are kept aside."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -7,12 +8,15 @@ from pathlib import Path
 from typing import Final
 
 from fnv_hash_fast import fnv1a_32
+from msgspec.structs import replace
 
 from ..admission.ledger import Ledger
 from ..kube.errors import InputError
-from .codec import Encoder, Saved, decode, decode_own_key
+from . import salvage
+from .checkpoint import read_checkpoint
+from .codec import Encoder, Saved, Site, decode, encode, format_version
 from .errors import DamagedState, NewerState, SaveError
-from .folder import Folder, replace_durably
+from .folder import MAX_STATE_BYTES, TOO_LARGE, Folder, replace_durably
 
 FILE: Final = "cpu_manager_state"
 PREVIOUS: Final = f"{FILE}.previous"
@@ -23,85 +27,144 @@ class Loaded:
     saved: Saved | None
     """None if there is nothing to start from."""
     damage: tuple[str, ...] = ()
-    """What was wrong. If there is any, `saved` may lack the last change."""
 
 
 class Store:
-    def __init__(self, folder: Folder, boot_id: str) -> None:
+    def __init__(self, folder: Folder, boot_id: str, name: str = FILE) -> None:
+        self.boot_id = boot_id
+        self.site: Site | None = None
+        """Saved with each ledger."""
+        self.kept_aside: list[Path] = []
+        """Appended to by each save that finds a damaged file. The caller may clear it."""
         self._folder = folder
+        self._name = name
+        self._previous = f"{name}.previous"
         self._encoder = Encoder(boot_id)
-        self._last_saved: bytes | None = None
-        self._file_is_good = False
+        self._good: bytes | None = None
+        """What the file should hold. Nothing else ever becomes the last good copy."""
+        self._durable = False
+        self._previous_is_damaged = False
 
     def load(self) -> Loaded:
-        """Return the best that the folder holds. Only a newer release's file is an error."""
+        """Return the best that the folder holds, and write nothing. Only NewerState is raised."""
         damage: list[str] = []
-        for name in (FILE, PREVIOUS):
-            if (saved := self._load(name, damage)) is not None:
-                if name == PREVIOUS and not damage:
-                    damage.append(f"{self._folder.path / FILE}: the file is missing")
-                return Loaded(saved, tuple(damage))
-        return Loaded(None, tuple(damage))
+        data, saved = self._load(self._name, damage)
+        if saved is not None and (damage or format_version(data) is not None):
+            self._good = None if damage else data
+            return Loaded(saved, tuple(damage))
+
+        # A sound file here is a kubelet's, or ours without its own key.
+        grants = read_checkpoint(data) if saved else salvage.kubelet_half(data)
+        faults = len(damage)
+        _, copy = self._load(self._previous, damage)
+        self._previous_is_damaged = len(damage) > faults
+        if copy is not None and not faults:
+            lack = "the key `corelet`" if saved else "the file"
+            damage.insert(0, f"{self._folder.path / self._name}: {lack} is missing")
+        if grants is not None:
+            copy = salvage.brought_up_to(copy or Saved(), grants)
+        return Loaded(copy and replace(copy, partial=True), tuple(damage))
 
     def save(self, ledger: Ledger) -> None:
         """Make the ledger durable. After a SaveError the file holds this ledger or the last one."""
-        data = self._encoder.encode(ledger)
-        keep_as = PREVIOUS if self._file_is_good else None
-        self._last_saved = None
+        self._write(self._encoder.encode(ledger, self.site))
+
+    def rewrite(self, saved: Saved) -> None:
+        """As `save`, for what `load` returned."""
+        self._write(encode(saved))
+
+    def revert(self, ledger: Ledger) -> None:
+        """Go back to the ledger before the last save, whether or not that save succeeded."""
+        self._good = self._encoder.encode(ledger, self.site)
         try:
-            replace_durably(self._folder, FILE, data, keep_as=keep_as)
-        except OSError as error:
-            raise SaveError(f"cannot save {self._folder.path / FILE}: {error.strerror}") from error
-        self._last_saved, self._file_is_good = data, True
+            self._write(self._good)
+        except SaveError:
+            # The disk may be full, but a rename needs no room.
+            with suppress(OSError):
+                if not self._holds(self._name) and self._holds(self._previous):
+                    self._folder.rename(self._previous, self._name)
+            raise
+
+    def would_restore(self, ledger: Ledger) -> bool:
+        """After a failed save, tell whether this ledger is what a crash would bring back."""
+        try:
+            if self._folder.read(self._name) != self._encoder.encode(ledger, self.site):
+                return False
+            self._folder.sync_names()
+        except OSError:
+            return False
+        return True
 
     def intact(self) -> bool:
         """Tell whether the last save succeeded, and nothing has touched the file since."""
-        if self._last_saved is None:
-            return False
-        try:
-            self._file_is_good = self._folder.read(FILE) == self._last_saved
-        except OSError:
-            self._file_is_good = False
-        return self._file_is_good
+        return self._durable and self._holds(self._name)
 
-    def _load(self, name: str, damage: list[str]) -> Saved | None:
-        path = self._folder.path / name
+    def _write(self, data: bytes) -> None:
+        failure = f"cannot save {self._folder.path / self._name}"
+        if len(data) > MAX_STATE_BYTES:
+            raise SaveError(f"{failure}: {TOO_LARGE}")
+        self._durable = False
+        try:
+            if self._previous_is_damaged and (aside := self._name_if_damaged(self._previous)):
+                self._folder.rename(self._previous, aside)
+                self.kept_aside.append(self._folder.path / aside)
+            self._previous_is_damaged = False
+            is_good = self._holds(self._name)
+            aside = None if is_good else self._name_if_damaged(self._name)
+            keep_as = self._previous if is_good else aside
+            replace_durably(self._folder, self._name, data, keep_as=keep_as)
+        except OSError as error:
+            raise SaveError(f"{failure}: {error.strerror}") from error
+        self._good, self._durable = data, True
+        if aside:
+            self.kept_aside.append(self._folder.path / aside)
+
+    def _holds(self, name: str) -> bool:
+        try:
+            return self._folder.read(name) == self._good
+        except OSError:
+            return False
+
+    def _name_if_damaged(self, name: str) -> str | None:
         try:
             data = self._folder.read(name)
-            saved = decode(data)
         except FileNotFoundError:
             return None
+        except OSError:
+            return f"{self._name}.damaged-{secrets.token_hex(4)}"
+        with suppress(DamagedState, NewerState):
+            decode(data)
+            return None
+        # Named by content, so that the same damage again and again makes one copy.
+        return f"{self._name}.damaged-{fnv1a_32(data):08x}"
+
+    def _load(self, name: str, damage: list[str]) -> tuple[bytes, Saved | None]:
+        path, data = self._folder.path / name, b""
+        try:
+            data = self._folder.read(name)
+            return data, decode(data)
+        except FileNotFoundError:
+            return data, None
         except NewerState as error:
             raise NewerState(f"{path}: {error}") from None
         except OSError as error:
-            damage.append(f"{path}: {error.strerror}{self._keep_aside(name, b'')}")
-            return None
+            damage.append(f"{path}: {error.strerror}")
         except DamagedState as error:
-            damage.append(f"{path}: {error}{self._keep_aside(name, data)}")
-            with suppress(DamagedState):
-                return decode_own_key(data)
-            return None
-        self._file_is_good = name == FILE
-        return saved
-
-    def _keep_aside(self, name: str, data: bytes) -> str:
-        # Named by content, so that a loop of restarts makes one copy and overwrites no other.
-        aside = f"{FILE}.damaged-{fnv1a_32(data):08x}"
-        try:
-            self._folder.rename(name, aside)
-        except OSError as error:
-            return f" (it cannot be kept aside: {error.strerror})"
-        return f" (kept as {aside})"
+            damage.append(f"{path}: {error}")
+        return data, salvage.own_half(data)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[bytes]:
     """Yield the bytes of a state file that a user named, and put its name on any error."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(MAX_STATE_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     try:
+        if len(data) > MAX_STATE_BYTES:
+            raise DamagedState(TOO_LARGE)
         yield data
     except (DamagedState, NewerState) as error:
         raise type(error)(f"{path}: {error}") from None

@@ -55,17 +55,20 @@ def test_loads_what_was_saved(file):
     ("damage", "cause", "survivor"),
     [
         (lambda data: b"", "empty", ONE),
-        (lambda data: data[:-9], "not valid JSON", ONE),
-        (lambda data: data.replace(b'\\"2,6', b'\\"3,7'), "corelet.checksum", ONE),
+        (lambda data: data[:60], "not valid JSON", ONE),
+        (lambda data: data.replace(b"2,6", b"3,7"), "corelet.checksum", ONE),
+        (lambda data: b"\0" * 20 + data[20:], "not valid JSON", TWO),
         (lambda data: data.replace(b'"main":"2,6', b'"main":"3,7'), "checksum is", TWO),
     ],
 )
 def test_a_damaged_file_is_kept_aside(file, damage, cause, survivor):
     damaged = damage(file.read_bytes())
     file.write_bytes(damaged)
-    loaded = store_in(file.parent).load()
-    assert loaded.saved.entries == survivor.live
+    store = store_in(file.parent)
+    loaded = store.load()
+    assert (loaded.saved.entries, loaded.saved.partial) == (survivor.live, survivor is ONE)
     assert cause in loaded.damage[0]
+    store.save(survivor)
     assert [path.read_bytes() for path in file.parent.glob("*.damaged-*")] == [damaged]
 
 

@@ -64,12 +64,13 @@ def test_a_later_daemon_finds_what_an_earlier_one_recorded(rig):
         )
 
     first = rig.open()
-    assert first.records() == []
+    assert first.census(rig.wanted()) is None
     first.enforce(recording(b"one", b"two", b"small"))
     first.enforce(recording(b"one", b"\0changed", b"x" * 100_000))
     first.close()
     rig.reload()
-    assert rig.open().records() == [b"one", b"\0changed"]
+    records = {each.grant.record for each in rig.open().census(rig.wanted())}
+    assert records == {b"one", b"\0changed", b""}
 
 
 def test_a_strangers_processes_are_confined_but_never_killed(rig):

@@ -1,0 +1,62 @@
+"""What a damaged state file can still tell. Each of its two halves has a checksum of its own."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ..admission.entry import Entry, Origin
+from .checkpoint import Checkpoint, read_checkpoint
+from .codec import Saved, decode_own_key
+from .errors import DamagedState
+from .importing import imported_entries
+
+# The halves are cut out as text, since the JSON around them may be broken.
+_OWN_KEY = re.compile(rb'"corelet":\s*\{\s*"version":\s*1,')
+# A checksum of 0 vouches for nothing.
+_END_OF_KUBELET_KEYS = re.compile(rb'"checksum":\s*[1-9][0-9]*(?=\s*[,}])')
+
+
+def own_half(data: bytes) -> Saved | None:
+    """Return the whole ledger, if only the kubelet's keys are damaged."""
+    start = _OWN_KEY.search(data)
+    for text in (data, b"{" + data[start.start() :]) if start else (data,):
+        with suppress(DamagedState):
+            return decode_own_key(text)
+    return None
+
+
+def kubelet_half(data: bytes) -> Checkpoint | None:
+    """Return the grants. They come first in the file, so they survive its being cut short."""
+    if end := _END_OF_KUBELET_KEYS.search(data):
+        with suppress(DamagedState):
+            checkpoint = read_checkpoint(data[: end.end()] + b"}")
+            imported_entries(checkpoint)
+            return checkpoint
+    return None
+
+
+def brought_up_to(copy: Saved, grants: Checkpoint) -> Saved:
+    """Correct an older copy of the ledger by the grants of a later write."""
+    if grants.policy == "none":
+        return copy  # Such keys list nothing, though pods from before may still hold CPUs.
+    entries = tuple(_corrected(copy, grants))
+    return replace(copy, policy=grants.policy, pool=grants.pool, entries=entries)
+
+
+def _corrected(copy: Saved, grants: Checkpoint) -> Iterator[Entry]:
+    later = {entry.pod.uid: entry for entry in imported_entries(grants)}
+    for entry in copy.entries:
+        now = later.pop(entry.pod.uid, None)
+        if now is None:
+            if not entry.held:
+                yield entry
+        elif not entry.live:
+            yield now
+        elif now.granted == entry.granted:
+            yield entry
+        else:
+            # It was resized. Taken at its word, the old spec would resize it back.
+            yield entry.with_(cpus=now.cpus, origin=Origin.IMPORTED)
+    yield from later.values()
