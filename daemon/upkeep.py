@@ -6,6 +6,7 @@ from typing import Final
 
 import structlog
 
+from ..admission.entry import Phase
 from ..admission.ledger import Ledger
 from ..host.hotplug import Hardware
 from ..host.processes import start_time
@@ -117,7 +118,8 @@ class Upkeep:
         self._writer.after(OWNER_POLL_SECONDS, self._release_ownerless)
 
     def _release_ownerless(self) -> None:
-        owners = {e.pod.uid: e.owner for e in self._engine.ledger.live if e.owner}
+        live = self._engine.ledger.live  # A release that has begun is the periodic pass's to end.
+        owners = {e.pod.uid: e.owner for e in live if e.owner and e.phase is Phase.ACTIVE}
         self._watching_owners = False
         if owners:
             self._watch_owners()

@@ -5,8 +5,9 @@ import queue
 import sched
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Final, TypeVar
 
@@ -35,7 +36,9 @@ class Writer:
         """Each is called before a batch of requests is decided. An error fails the batch."""
         self._engine = engine
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._timers = sched.scheduler(time.monotonic)
+        # Its clock stands still while timers run, so that slow ones cannot shut requests out.
+        self._timers_now = time.monotonic()
+        self._timers = sched.scheduler(lambda: self._timers_now)
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
         self._stopping = False
         self._busy_since: float | None = None
@@ -56,7 +59,7 @@ class Writer:
         return self._enqueue(_Job(work))
 
     def after(self, seconds: float, work: Callable[[], object]) -> None:
-        self._timers.enter(seconds, 0, self._run_timer, (work,))
+        self._timers.enterabs(time.monotonic() + seconds, 0, self._run_timer, (work,))
         self.call(lambda: None)  # The writer may be asleep until a later timer.
 
     def every(self, seconds: Callable[[], float], work: Callable[[], object]) -> None:
@@ -79,15 +82,25 @@ class Writer:
 
     def _run(self) -> None:
         while not self._stopping:
-            self._busy_since = time.monotonic()
-            delay = self._timers.run(blocking=False)
-            self._busy_since = None
-            jobs = self._take(delay)
-            self._busy_since = time.monotonic()
+            jobs = self._take(self._run_due_timers())
             for are_requests, run in itertools.groupby(jobs, lambda j: isinstance(j.work, Request)):
                 live = [job for job in run if job.future.set_running_or_notify_cancel()]
                 for batch in [live] if are_requests and live else [[job] for job in live]:
-                    self._perform(batch)
+                    with self._busy():
+                        self._perform(batch)
+                    self._run_due_timers()  # One of them feeds the watchdog.
+
+    def _run_due_timers(self) -> float | None:
+        """Return the seconds until the next."""
+        self._timers_now = time.monotonic()
+        delay = self._timers.run(blocking=False)
+        return None if delay is None else max(0, self._timers_now + delay - time.monotonic())
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._busy_since = time.monotonic()
+        yield
+        self._busy_since = None
 
     def _take(self, timeout: float | None) -> list[_Job]:
         try:
@@ -117,7 +130,8 @@ class Writer:
                 job.future.set_result(outcome)
 
     def _run_timer(self, work: Callable[[], object]) -> None:
-        try:
-            work()
-        except Exception:
-            _log.exception("background work failed")
+        with self._busy():
+            try:
+                work()
+            except Exception:
+                _log.exception("background work failed")
