@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from ..cpumanager.cpuset import NO_CPUS, CpuSet
 from ..cpumanager.hints import ProviderHints
+from ..kube.errors import InputError
+from ..kube.limits import MAX_CONTAINERS
 from ..kube.pod import Container, Pod, QosClass, ResourceList
 from ..kube.quantity import ZERO, Quantity
 from .entry import Entry, Origin
@@ -71,6 +73,8 @@ def with_resources(entry: Entry, report: ContainerReport) -> Entry:
     old = next((c for c in pod.containers if c.name == report.name), None)
     if old is None and entry.origin is Origin.SPEC:
         return entry  # An ephemeral container, which has no resources.
+    if old is None and len(pod.containers) >= MAX_CONTAINERS:
+        raise InputError(f"pod {pod.uid} has more containers than the limit of {MAX_CONTAINERS}")
     new = _as_reported(entry, old or Container(report.name), report)
     if new == old:
         return entry

@@ -9,6 +9,7 @@ from grpc_health.v1 import health, health_pb2
 
 from ..proto.v1 import resource_manager_pb2 as api
 from .engine import Engine
+from .streams import StreamLimit
 from .writer import Writer
 
 SERVICE: Final = api.DESCRIPTOR.services_by_name["ResourceManager"].full_name
@@ -21,6 +22,7 @@ class Health(health.HealthServicer):
 
     def __init__(self, engine: Engine, writer: Writer) -> None:
         super().__init__()
+        self._streams = StreamLimit()
         self._writer = writer
         self._serving: bool | None = None
         self._started = False
@@ -52,3 +54,9 @@ class Health(health.HealthServicer):
     def Check(self, request: Any, context: grpc.ServicerContext) -> Any:
         self.refresh()
         return super().Check(request, context)
+
+    def Watch(
+        self, request: Any, context: grpc.ServicerContext, send_response_callback: Any = None
+    ) -> Any:
+        self._streams.enter(context)
+        return super().Watch(request, context, send_response_callback)

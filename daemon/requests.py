@@ -1,8 +1,9 @@
 """From the API's messages to checked values. Each raises InputError, naming the field."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Final
 
 from ..admission.entry import Origin, Owner
 from ..admission.refusal import NotFound
@@ -10,12 +11,18 @@ from ..admission.reports import ContainerReport, Reading, SandboxReport
 from ..cgroups.names import parse_pod_cgroup
 from ..cpumanager.cpuset import CpuSet
 from ..cpumanager.hints import Hint, ProviderHints
+from ..cpumanager.topology import MAX_NODES
 from ..host.processes import pid_namespace, start_time
 from ..kube.decode import check_label, pod_from_json
 from ..kube.errors import InputError
+from ..kube.limits import MAX_PODS
 from ..kube.pod import Pod, ResourceList, check_uid
 from ..kube.quantity import Quantity
 from ..proto.v1 import resource_manager_pb2 as api
+
+MAX_HINTS: Final = 4096
+"""Of one pod, with each provider counting as one too."""
+MAX_LISTED_CONTAINERS: Final = 50_000
 
 _RUNTIME_ID = re.compile(r"(?:[0-9A-Za-z][0-9A-Za-z_.-]{0,127})?")
 _MAX_NAME = 253
@@ -30,12 +37,18 @@ def read_uid(text: str) -> str:
         return check_uid(text)
 
 
-def read_hints(messages: Iterable[api.TopologyHints]) -> tuple[ProviderHints, ...]:
+def check_listing(request: api.SynchronizeRequest) -> None:
+    _check_count("sandboxes", len(request.sandboxes), MAX_PODS)
+    _check_count("containers", len(request.containers), MAX_LISTED_CONTAINERS)
+
+
+def read_hints(messages: Collection[api.TopologyHints]) -> tuple[ProviderHints, ...]:
+    _check_count("hints", sum(1 + len(message.hints) for message in messages), MAX_HINTS)
     with _field("hints"):
         return tuple(
             ProviderHints(
                 message.resource,
-                tuple(Hint(CpuSet.of(hint.numa_nodes), hint.preferred) for hint in message.hints),
+                tuple(_hint(hint) for hint in message.hints),
                 message.container_name,
             )
             for message in messages
@@ -78,6 +91,17 @@ def read_container(message: api.Container) -> ContainerReport:
             cpuset=CpuSet.parse(resources.cpuset),
             exited=message.exited,
         )
+
+
+def _check_count(name: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise InputError(f"{name}: {count} are above the limit of {limit}")
+
+
+def _hint(message: api.TopologyHint) -> Hint:
+    if (node := max(message.numa_nodes, default=0)) >= MAX_NODES:
+        raise InputError(f"NUMA node {node} is above the highest id, {MAX_NODES - 1}")
+    return Hint(CpuSet.of(message.numa_nodes), message.preferred)
 
 
 def _inferred_pod(message: api.Sandbox) -> Pod:

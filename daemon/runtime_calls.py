@@ -23,7 +23,7 @@ from .engine import Engine
 from .journal import Journal
 from .metrics import Metrics
 from .quota_lifts import QuotaLifts
-from .requests import read_container, read_sandbox, read_uid
+from .requests import check_listing, read_container, read_sandbox, read_uid
 from .shim_contact import ShimContact
 from .writer import Writer
 
@@ -121,6 +121,7 @@ class RuntimeCalls(Calls):
     def Synchronize(
         self, request: api.SynchronizeRequest, context: grpc.ServicerContext
     ) -> api.SynchronizeResponse:
+        check_listing(request)
         sandboxes = list(_readable(request.sandboxes, read_sandbox))
         containers = list(_readable(request.containers, read_container))
         change = partial(

@@ -14,7 +14,6 @@ import grpc
 import structlog
 from grpc_health.v1 import health as grpc_health
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
-from grpc_reflection.v1alpha import reflection
 
 from .. import __version__
 from ..cgroups.drivers import default_driver, open_enforcer
@@ -42,6 +41,7 @@ from .recovery import recover, resume
 from .service import ResourceManager
 from .settings import derive_settings
 from .shim_contact import shim_settings
+from .streams import Reflection
 from .upkeep import Upkeep
 from .web import parse_address, serving_http
 from .writer import Writer
@@ -155,13 +155,17 @@ def _check_cpus_exist(machine: Machine) -> None:
 def _serving_grpc(socket: Path, service: ResourceManager, health: Health) -> Iterator[None]:
     server = grpc.server(
         ThreadPoolExecutor(MAX_THREADS, "grpc"),
-        options=[("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)],
+        options=[
+            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            # Past these gRPC cancels calls that it has not handed over yet, without saying why.
+            ("grpc.server.max_pending_requests", 16 * MAX_CALLS),
+            ("grpc.server.max_pending_requests_hard_limit", 16 * MAX_CALLS),
+        ],
         maximum_concurrent_rpcs=MAX_CALLS,
     )
     add_ResourceManagerServicer_to_server(service, server)
     add_HealthServicer_to_server(health, server)
-    names = (SERVICE, grpc_health.SERVICE_NAME, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(names, server)
+    Reflection(SERVICE, grpc_health.SERVICE_NAME).add_to(server)
     health.refresh()
     listen(server, socket)
     server.start()

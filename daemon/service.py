@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Final
 
 import grpc
 
@@ -20,10 +19,8 @@ from .pod_calls import PodCalls
 from .reconfiguring import Reload
 from .reload_reply import reload_reply
 from .runtime_calls import RuntimeCalls
+from .streams import StreamLimit
 from .writer import Writer
-
-MAX_STREAMS: Final = 16
-"""Each open stream occupies one of the server's threads."""
 
 
 class ResourceManager(PodCalls, RuntimeCalls, ResourceManagerServicer):
@@ -42,7 +39,7 @@ class ResourceManager(PodCalls, RuntimeCalls, ResourceManagerServicer):
         super().__init__(engine, writer, enforcer, journal, metrics)
         self._describe = describe
         self._reload = reload
-        self._streams = threading.Semaphore(MAX_STREAMS)
+        self._streams = StreamLimit()
         self._changed = threading.Condition()
         self._closing = False
         engine.listeners.append(lambda *_: self._wake_streams())
@@ -70,19 +67,15 @@ class ResourceManager(PodCalls, RuntimeCalls, ResourceManagerServicer):
         self, request: api.WatchPodsRequest, context: grpc.ServicerContext
     ) -> Iterator[api.WatchPodsResponse]:
         """Keeps no queue, only the last ledger sent, so a reader that stalls costs nothing."""
-        if not self._streams.acquire(blocking=False):
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_STREAMS} streams are open")
-        try:
-            context.add_callback(self._wake_streams)
-            sent = self._engine.ledger
-            yield self._difference(Ledger(sent.settings), sent)
-            while (ledger := self._next_ledger(sent, context)) is not None:
-                message = self._difference(sent, ledger)
-                if message.pods or message.removed_pod_uids or ledger.pool != sent.pool:
-                    yield message
-                sent = ledger
-        finally:
-            self._streams.release()
+        self._streams.enter(context)
+        context.add_callback(self._wake_streams)
+        sent = self._engine.ledger
+        yield self._difference(Ledger(sent.settings), sent)
+        while (ledger := self._next_ledger(sent, context)) is not None:
+            message = self._difference(sent, ledger)
+            if message.pods or message.removed_pod_uids or ledger.pool != sent.pool:
+                yield message
+            sent = ledger
         context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
 
     def _next_ledger(self, last: Ledger, context: grpc.ServicerContext) -> Ledger | None:

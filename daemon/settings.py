@@ -14,6 +14,7 @@ from ..cpumanager.policy import Policy, PolicyError
 from ..cpumanager.reserve import pick_reserved
 from ..host.machine import Machine
 from ..kube.errors import InputError
+from ..kube.limits import MAX_PODS
 from ..kube.quantity import ZERO, Quantity
 from .config import Config, Mode
 
@@ -61,6 +62,8 @@ def derive_settings(config: Config, machine: Machine, before: Precedent | None =
         reserved_milli = amount.milli
     if offline := reserved & machine.offline:
         required.warnings.append(f"reserved CPUs {offline} are offline")
+    if config.max_pods > MAX_PODS:
+        required.warnings.append(f"maxPods: the limit is {MAX_PODS}")
 
     capacity_milli = 1000 * len(machine.topology.online)
     cpu_milli = max(0, capacity_milli - reserved_milli)
@@ -76,7 +79,9 @@ def derive_settings(config: Config, machine: Machine, before: Precedent | None =
         topology=machine.topology,
         policy=policy,
         reserved=reserved,
-        allocatable=Allocatable(cpu_milli=cpu_milli, memory=for_pods, pods=config.max_pods),
+        allocatable=Allocatable(
+            cpu_milli=cpu_milli, memory=for_pods, pods=min(config.max_pods, MAX_PODS)
+        ),
         enforcement=Enforcement(
             cpu_milli=cpu_milli if limited else capacity_milli,
             memory=memory if limited else machine.memory,

@@ -48,6 +48,8 @@ def read_json(text: str, source: str) -> Field:
     documents = list(_json_documents(text, source))
     if len(documents) != 1:
         raise InputError(f"{source}: expected one JSON object, found {len(documents)}")
+    if text.count("{") + text.count("[") > MAX_NESTING:
+        _check_nesting(*documents[0])
     return Field(documents[0][0], Place(source), [])
 
 

@@ -1,4 +1,4 @@
-"""How much input corelet reads. Each limit is far above real use; docs/manifests.md lists them."""
+"""How much input corelet reads. Each limit is far above real use; docs/limits.md lists them."""
 
 from typing import Final
 
@@ -7,6 +7,8 @@ MAX_NESTING: Final = 100
 MAX_ALIAS_CHARACTERS: Final = 8_000_000
 """How much longer a YAML file would be with its aliases written out."""
 MAX_CONTAINERS: Final = 1_000
+MAX_PODS: Final = 10_000
+"""On one node."""
 MAX_REPLICAS: Final = 10_000
 MAX_OBJECTS: Final = 100_000
 """Of one manifest, with its workloads expanded."""

@@ -37,3 +37,15 @@ def test_behaves_like_a_set(left, right):
     assert list(a) == sorted(left)
     assert (set(a | b), set(a & b), set(a - b)) == (left | right, left & right, left - right)
     assert (a <= b, len(a), 7 in a) == (left <= right, len(left), 7 in left)
+
+
+@given(st.text("0123456789-, \n") | st.text() | st.integers().map("0-{}".format))
+def test_any_text_is_a_set_or_a_cpuset_error(text):
+    try:
+        cpus = CpuSet.parse(text)
+    except CpuSetError as error:
+        message = str(error)
+    else:
+        message = str(cpus)
+        assert CpuSet.parse(message) == cpus
+    assert message.isprintable()
