@@ -96,11 +96,15 @@ def require_cgroups():
         unavailable("pinning needs two CPUs")
 
 
+def fresh_cgroup_root():
+    return f"/corelettest{uuid.uuid4().hex[:10]}"
+
+
 @contextmanager
-def own_cgroup_root():
+def own_cgroup_root(root=None):
     """Yield a fresh `--cgroup-root`. Afterwards kill and remove all of it, under either driver."""
     require_cgroups()
-    root = f"/corelettest{uuid.uuid4().hex[:10]}"
+    root = root or fresh_cgroup_root()
     try:
         yield root
     finally:
