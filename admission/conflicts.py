@@ -14,6 +14,7 @@ class Kind(StrEnum):
     SHORT = "Short"
     UNPINNED = "Unpinned"
     SHARED = "Shared"
+    NOT_ISOLATED = "NotIsolated"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from ..kube.pod import Pod
 from .entry import Entry, Origin, Owner, Phase
 from .fit import check_fit
 from .healing import heal, make_do
+from .isolation import check_changed_wishes, with_wishes_checked
 from .ledger import Ledger
 from .placing import place
 from .refusal import Refusal
@@ -48,6 +49,7 @@ def arrive(ledger: Ledger, entry: Entry) -> Ledger:
     """Admit an entry that holds nothing now. A dormant one gets its CPUs again if all are free."""
     _check_name(ledger, entry.pod)
     entry = entry.with_(shares_only=not ledger.settings.pins)
+    entry = with_wishes_checked(ledger.settings, entry)
     dormant = ledger.entries.get(entry.pod.uid)
     keep = dormant.cpus if dormant and entry.demands else {}
     if not CpuSet.union(keep.values()) <= ledger.free:
@@ -62,6 +64,7 @@ def update(ledger: Ledger, entry: Entry) -> Ledger:
     known = ledger.entries[entry.pod.uid]
     if entry is known:
         return ledger
+    check_changed_wishes(ledger.settings, known, entry)
     if entry.demands != known.demands:
         entry = entry.with_(shares_only=not ledger.settings.pins)
         entry = entry.with_(cpus=place(ledger, entry))

@@ -48,6 +48,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     shares_only: bool = False
     """Admitted under policy `none`. A change of policy moves no running pod."""
     hints: tuple[ProviderHints, ...] = ()
+    nic_nodes: CpuSet = NO_CPUS
+    """Where the interface that it names was when it arrived."""
     owner: Owner | None = None
     """The pod is removed when this process exits."""
     sandbox_id: str = ""

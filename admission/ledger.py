@@ -3,7 +3,7 @@
 The pools, in the words that all of `admission` uses:
 
     held   the CPUs granted to live pods
-    pool   online - held, less the reserved CPUs under strict-cpu-reservation
+    pool   online - held - withheld, less the reserved CPUs under strict-cpu-reservation
     free   online - held - reserved: what a new grant may take
 
 A change makes a new ledger that shares its unchanged entries with the old one, so readers need no
@@ -18,6 +18,7 @@ from ..cpumanager.cpuset import NO_CPUS, CpuSet
 from ..kube.quantity import ZERO
 from .conflicts import Conflict, conflicts
 from .entry import Entry, Origin
+from .isolation import unmet_wishes
 from .refusal import NotFound
 from .settings import Settings
 
@@ -55,26 +56,33 @@ class Ledger:
 
     @cached_property
     def pool(self) -> CpuSet:
+        return self.kubelet_pool - self.settings.withheld
+
+    @property
+    def kubelet_pool(self) -> CpuSet:
+        """The pool as a kubelet would count it, which withholds nothing."""
         pool = self.settings.topology.online - self.held
         strict = self.settings.policy.strict_cpu_reservation
         return pool - self.settings.reserved if strict else pool
 
     @property
     def free(self) -> CpuSet:
-        return self.pool - self.settings.reserved
+        return self.kubelet_pool - self.settings.reserved
 
     def grantable(self, count: int) -> CpuSet:
         """Return the free CPUs for a grant of `count`, which may not take the last shared one."""
         free, settings = self.free, self.settings
-        if count < len(free) or settings.reserved & settings.topology.online - self.held:
+        shared = free - settings.withheld
+        if count < len(shared) or settings.reserved & settings.topology.online - self.held:
             return free
-        return CpuSet.of(list(free)[1:])
+        return free - CpuSet.of(list(shared)[:1])
 
     @property
     def shared_cpus(self) -> CpuSet:
         """Where shared containers run: the pool, unless it is empty, which no cpuset may be."""
         online = self.settings.topology.online
-        return self.pool or online - self.held or online & self.settings.reserved or online
+        spare = online - self.held - self.settings.withheld
+        return self.pool or spare or online & self.settings.reserved or online
 
     @cached_property
     def live(self) -> tuple[Entry, ...]:
@@ -82,7 +90,8 @@ class Ledger:
 
     @cached_property
     def conflicts(self) -> tuple[Conflict, ...]:
-        return tuple(conflicts(self.live, self.settings.reserved, self.shared_cpus))
+        of_cpus = conflicts(self.live, self.settings.reserved, self.shared_cpus)
+        return (*of_cpus, *unmet_wishes(self.settings, self.live))
 
     def named(self, namespace: str, name: str) -> Entry | None:
         """Return the live pod of that name. Beside a kubelet there may be two: the later one."""

@@ -9,6 +9,7 @@ from ..cpumanager.policy import Policy
 from ..cpumanager.refusal import PlacementError
 from ..cpumanager.resize import repair_pod, resize_pod
 from .entry import Entry
+from .isolation import eligible_cpus, explain_eligible, near_nic
 from .ledger import Ledger
 from .refusal import Refusal
 
@@ -34,16 +35,19 @@ def place(
     if entry.hints and policy.topology_policy == "none" and not settings.standalone:
         # Nearness to the devices and memory that a kubelet has given is worth having unasked.
         policy = replace(policy, topology_policy="best-effort")
+    policy, hints = near_nic(policy, entry)
     reserved = settings.reserved & settings.topology.online
     kept = CpuSet.union(keep.values())
     grantable = ledger.grantable(budget(demands) - len(kept - ledger.free))
+    grantable &= eligible_cpus(settings, entry)
     for free in _choices(ledger, entry, grantable - kept):
         pools = Pools(settings.topology, policy, reserved, free)
         try:
             if not keep and not relaxed:
-                return plan_pod(pools, demands, entry.hints)
-            return (repair_pod if relaxed else resize_pod)(pools, keep, demands, entry.hints)
+                return plan_pod(pools, demands, hints)
+            return (repair_pod if relaxed else resize_pod)(pools, keep, demands, hints)
         except PlacementError as error:
+            error.explanation += explain_eligible(settings, entry)
             refusal = Refusal(error.reason, f"{error.message}. {error.explanation}")
     raise refusal
 

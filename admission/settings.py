@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..cpumanager.cpuset import CpuSet
+from ..cpumanager.cpuset import NO_CPUS, CpuSet
 from ..cpumanager.policy import Policy
 from ..cpumanager.topology import Topology
+from .wishes import IsolationRules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class Settings:
     allocatable: Allocatable
     enforcement: Enforcement
     standalone: bool = True
+    isolation: IsolationRules = field(default_factory=IsolationRules)
     requirements: tuple[str, ...] = ()
     """What the configuration asks of the machine. Saved, to tell a typo from a hardware change."""
     warnings: tuple[str, ...] = ()
@@ -47,3 +49,8 @@ class Settings:
     def pins(self) -> bool:
         """Whether new pods get exclusive CPUs."""
         return self.policy.name == "static"
+
+    @property
+    def withheld(self) -> CpuSet:
+        """The CPUs that go only to pods that ask for isolated ones."""
+        return self.topology.isolated if self.isolation.isolated_on_request else NO_CPUS

@@ -108,10 +108,10 @@ class Cgroupfs:
         cpu, cpuset = self.mounts.of["cpu"], self.mounts.of["cpuset"]
         cgroups = list(cgroups)
         inner = {above for cgroup in cgroups for above in ancestors_of(cgroup)[1:]}
-        moved_up = {above: pids for above in inner if (pids := self._pids(cpuset + above))}
+        moved_up = {above: pids for above in inner if (pids := self.pids(cpuset + above))}
         for cgroup in cgroups if moved_up else ():
             displaced = {pid for above in ancestors_of(cgroup) for pid in moved_up.get(above, ())}
-            for pid in sorted(displaced & self._pids(cpu + cgroup)):
+            for pid in sorted(displaced & self.pids(cpu + cgroup)):
                 try:
                     self._join(cgroup, pid, [cpuset])
                 except CgroupError as error:
@@ -166,9 +166,9 @@ class Cgroupfs:
 
     def _occupied_folders(self, cgroup: str) -> Iterator[str]:
         for mount in self._hierarchies:
-            yield from filter(self._pids, (mount + each for each in self._subtree(mount, cgroup)))
+            yield from filter(self.pids, (mount + each for each in self._subtree(mount, cgroup)))
 
-    def _pids(self, folder: str) -> set[int]:
+    def pids(self, folder: str) -> set[int]:
         procs = f"{folder}/cgroup.procs"
         try:
             text = if_present(f"read {procs}", self._files.read, procs)

@@ -38,11 +38,11 @@ class Slices(Cgroupfs):
         self._units = self.mounts.systemd
         self._hierarchies = tuple(dict.fromkeys((self._units, *self.mounts.all)))
         self._may_save = True
-        with _asking("use the systemd cgroup driver"):
+        with asking("use the systemd cgroup driver"):
             self._manager = Manager(bus, clock)
 
     def settle(self) -> None:
-        with _asking("catch up with systemd"):
+        with asking("catch up with systemd"):
             self._manager.catch_up()
 
     def read(self, cgroup: str, like: Values) -> Values:
@@ -56,7 +56,7 @@ class Slices(Cgroupfs):
         # Setting a property of a slice that is gone would leave a drop-in behind.
         if unit and properties and self._is_running(cgroup):
             wording = ", ".join(f"{name} to {value!r}" for name, value in changes.described())
-            with _asking(f"set {wording} on {unit}", unless=NO_SUCH_UNIT):
+            with asking(f"set {wording} on {unit}", unless=NO_SUCH_UNIT):
                 self._manager.set_properties(unit, properties)
             if changes.quota:
                 self._save(unit, changes.quota)
@@ -69,7 +69,7 @@ class Slices(Cgroupfs):
             return True
         if not self._is_running(cgroup):
             return False
-        with _asking(f"read the description of {unit}"):
+        with asking(f"read the description of {unit}"):
             return not str(self._manager.unit_property(unit, "Description")).startswith(_MARK)
 
     def create(self, cgroup: str) -> None:
@@ -83,13 +83,13 @@ class Slices(Cgroupfs):
         self.kill(cgroup)
         unit = unit_of(cgroup)
         if unit and (unit.endswith(".slice") or unit.startswith("corelet-")):
-            with _asking(f"stop {unit}"):
+            with asking(f"stop {unit}"):
                 self._manager.stop(unit)
         self._remove_folders(cgroup)
 
     def prepare(self, cgroup: str, pid: int, values: Values) -> None:
         if self.occupied(cgroup):
-            with _asking(f"move process {pid} to {leaf_of(cgroup)}"):
+            with asking(f"move process {pid} to {leaf_of(cgroup)}"):
                 self._manager.attach(leaf_of(cgroup), pid)
             return
         scope: Properties = {
@@ -119,7 +119,7 @@ class Slices(Cgroupfs):
             "MemoryAccounting": ("b", True),
             "TasksAccounting": ("b", True),
         }
-        with _asking(f"start {unit}"):
+        with asking(f"start {unit}"):
             # There may be a scope whose end systemd has yet to notice, or a slice with no folder.
             if self._manager.is_loaded(unit):
                 self._manager.stop(unit)
@@ -157,7 +157,7 @@ class Slices(Cgroupfs):
 
 
 @contextmanager
-def _asking(what: str, unless: str | None = None) -> Iterator[None]:
+def asking(what: str, unless: str | None = None) -> Iterator[None]:
     try:
         yield
     except BusError as error:

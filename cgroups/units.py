@@ -3,6 +3,7 @@
 import re
 from typing import Final
 
+from ..cpumanager.cpuset import CpuSet
 from ..systemd.manager import Properties
 from .values import MEMORY, PIDS, UNLIMITED, WEIGHT, Quota, Values
 from .wanted import NO_QUOTA
@@ -37,8 +38,7 @@ def properties_of(values: Values, version: int) -> Properties:
     """Translate the values that systemd manages: all but huge pages and the v1 cpuset."""
     properties: dict[str, tuple[str, object]] = {}
     if values.cpus is not None and version == 2:
-        mask = values.cpus.mask
-        properties["AllowedCPUs"] = ("ay", mask.to_bytes((mask.bit_length() + 7) // 8, "little"))
+        properties["AllowedCPUs"] = mask_property(values.cpus)
     if values.quota is not None:
         properties["CPUQuotaPerSecUSec"] = ("t", per_second(values.quota))
         properties["CPUQuotaPeriodUSec"] = ("t", values.quota.period_us)
@@ -46,6 +46,10 @@ def properties_of(values: Values, version: int) -> Properties:
         if name := _LIMITS[version].get(key):
             properties[name] = ("t", INFINITY if limit == UNLIMITED else limit)
     return properties
+
+
+def mask_property(ids: CpuSet) -> tuple[str, bytes]:
+    return "ay", ids.mask.to_bytes((ids.mask.bit_length() + 7) // 8, "little")
 
 
 def per_second(quota: Quota) -> int:

@@ -1,6 +1,6 @@
 """What the daemon wants of the kernel, in terms of pods and CPUs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -57,6 +57,8 @@ class Wanted:
     """Where containers without exclusive CPUs run. Never empty."""
     pods: Mapping[str, PodGrant]
     """By UID. A pod counts as unchanged for as long as it keeps the same PodGrant object."""
+    isolation: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """What to do to the host for each pod, by UID. The cgroup drivers pass over it."""
 
 
 def container_quota(node: NodeLimits, grant: PodGrant, container_name: str) -> int:

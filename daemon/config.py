@@ -13,6 +13,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TypeVar
 
+from ..admission.wishes import IsolationRules
 from ..cpumanager.cpuset import CpuSet
 from ..cpumanager.policy import Policy, PolicyError
 from ..kube.errors import InputError
@@ -22,6 +23,7 @@ from ..kube.quantity import ZERO, Quantity
 from . import config_values as values
 from .config_checks import check_names, check_rules, enforces_pods
 from .config_files import merge, read_layers
+from .config_isolation import isolation_rules
 from .config_values import Threshold, one_of, read_settings, setting, setting_names
 from .kubelet_fields import KUBELET_FIELDS
 
@@ -87,6 +89,8 @@ class Config(NodeSettings):
         values.file_path,
         Path("/var/lib/kubelet/pod-resources/kubelet.sock"),
     )
+    isolation: IsolationRules = setting("isolation", isolation_rules, IsolationRules())
+    isolated_cpus: str = setting("isolatedCpus", one_of("ordinary", "on-request"), "ordinary")
 
     policy: Policy = Policy()
     kubelet: KubeletFacts = KubeletFacts()

@@ -122,7 +122,7 @@ def _path_text(field: Field) -> str:
 
 
 def reservation(field: Field) -> ResourceList:
-    _check_keys(field, _RESERVABLE, "resource")
+    check_keys(field, _RESERVABLE, "resource")
     return {name: resource_amount(name, entry) for name, entry in field.entries()}
 
 
@@ -139,7 +139,7 @@ class Threshold:
 
 def memory_threshold(eviction_hard: Field) -> Threshold:
     """As for the kubelet, a map without memory.available turns the threshold off."""
-    _check_keys(eviction_hard, _EVICTION_SIGNALS, "signal")
+    check_keys(eviction_hard, _EVICTION_SIGNALS, "signal")
     field = eviction_hard["memory.available"]
     text = field.text()
     if not field.given or text == "100%":  # The kubelet's other way to say "none".
@@ -152,7 +152,7 @@ def memory_threshold(eviction_hard: Field) -> Threshold:
     return Threshold(share=Fraction(match[1]) / 100)
 
 
-def _check_keys(field: Field, known: tuple[str, ...], noun: str) -> None:
+def check_keys(field: Field, known: tuple[str, ...], noun: str) -> None:
     for name, entry in field.entries():
         if name not in known:
             meant = near_miss(name, known)

@@ -147,7 +147,7 @@ class LedgerGauges(Collector):
         yield gauge(
             "cpu_manager_shared_pool_size_millicores",
             "The shared pool without the reserved CPUs.",
-            1000 * len(ledger.free),
+            1000 * len(ledger.free & ledger.pool),
         )
         yield gauge(
             "cpu_manager_exclusive_cpu_allocation_count", "CPUs held exclusively.", len(ledger.held)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from ..admission.settings import Allocatable, Enforcement, Settings
+from ..admission.wishes import IsolationRules
 from ..cpumanager.cpuset import NO_CPUS, CpuSet
 from ..cpumanager.policy import Policy, PolicyError
 from ..cpumanager.reserve import pick_reserved
@@ -52,13 +53,15 @@ def derive_settings(config: Config, machine: Machine, before: Precedent | None =
     """Raise InputError if the configuration newly asks for something that the machine lacks."""
     required = _Requirements(before.requirements if before else ())
     policy = _policy(config.policy, machine, required)
+    isolation = _isolation(config, machine, required)
     if config.reserved_cpus:
         reserved = _reserve_listed(config.reserved_cpus, machine, required)
         reserved_milli = 1000 * len(reserved & machine.topology.online)
     else:
         amount = config.reserved_cpu_amount or Quantity.of(1 if policy.name == "static" else 0)
         was_reserved = before.reserved if before else NO_CPUS
-        reserved = _reserve_count(amount.value, policy, machine, required, was_reserved)
+        last = machine.topology.isolated if isolation.isolated_on_request else NO_CPUS
+        reserved = _reserve_count(amount.value, policy, machine, required, was_reserved, last)
         reserved_milli = amount.milli
     if offline := reserved & machine.offline:
         required.warnings.append(f"reserved CPUs {offline} are offline")
@@ -92,6 +95,7 @@ def derive_settings(config: Config, machine: Machine, before: Precedent | None =
             cfs_period_us=config.cfs_period_us,
         ),
         standalone=config.mode is Mode.STANDALONE,
+        isolation=isolation,
         requirements=tuple(required.names),
         warnings=tuple(required.warnings),
     )
@@ -109,6 +113,21 @@ def _policy(policy: Policy, machine: Machine, required: _Requirements) -> Policy
     return replace(policy, align_by_socket=met)
 
 
+def _isolation(config: Config, machine: Machine, required: _Requirements) -> IsolationRules:
+    on_request = config.isolated_cpus == "on-request"
+    if (isolated := machine.topology.isolated) and not on_request:
+        required.warnings.append(
+            f"the kernel balances no load on CPUs {isolated} (isolcpus), yet they count as "
+            "ordinary; set corelet.isolatedCpus to on-request to keep them for pods that ask"
+        )
+    return replace(
+        config.isolation,
+        isolated_on_request=on_request,
+        memory_manager=config.mode is Mode.KUBELET and config.kubelet.memory_manager,
+        nic_nodes=machine.nic_nodes,
+    )
+
+
 def _reserve_listed(cpus: CpuSet, machine: Machine, required: _Requirements) -> CpuSet:
     unknown = cpus - machine.present
     complaint = f"reservedSystemCPUs: {unknown} is not among this machine's CPUs {machine.present}"
@@ -117,7 +136,12 @@ def _reserve_listed(cpus: CpuSet, machine: Machine, required: _Requirements) -> 
 
 
 def _reserve_count(
-    count: int, policy: Policy, machine: Machine, required: _Requirements, was_reserved: CpuSet
+    count: int,
+    policy: Policy,
+    machine: Machine,
+    required: _Requirements,
+    was_reserved: CpuSet,
+    last: CpuSet,
 ) -> CpuSet:
     name, total = f"cpu={count}", len(machine.present)
     complaint = f"{_AMOUNTS}: {count} CPUs is more than the machine's {total}"
@@ -125,9 +149,10 @@ def _reserve_count(
     if policy.name != "static":
         return NO_CPUS
     # The allocator's choice depends on which CPUs are online, and could land on a running pod.
-    if name in required.earlier and len(was_reserved) == count and was_reserved <= machine.present:
+    usable = machine.present - last
+    if name in required.earlier and len(was_reserved) == count and was_reserved <= usable:
         return was_reserved
-    return pick_reserved(machine.topology, policy, min(count, len(machine.topology.online)))
+    return pick_reserved(machine.topology, policy, min(count, len(machine.topology.online)), last)
 
 
 def _less_reserved(

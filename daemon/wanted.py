@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..admission.entry import Entry
+from ..admission.isolation import measures_due
 from ..admission.ledger import Ledger
 from ..admission.settings import Settings
 from ..cgroups.wanted import NodeLimits, PodGrant, Wanted
@@ -27,7 +28,8 @@ class Projection:
         pods = {uid: pair[1] for uid, pair in self._grants.items()}
         for uid in self.lifted & pods.keys():
             pods[uid] = replace(pods[uid], quota_lifted=True)
-        return Wanted(node_limits(ledger.settings), ledger.shared_cpus, pods)
+        isolation = measures_due(ledger.settings, ledger.entries.values())
+        return Wanted(node_limits(ledger.settings), ledger.shared_cpus, pods, isolation)
 
 
 def grant(entry: Entry) -> PodGrant:

@@ -49,12 +49,19 @@ def read_cpus(folder: Path, list_name: str, mask_name: str) -> CpuSet | None:
     """Read a set from its list, or from its hexadecimal mask: old kernels have only that."""
     if cpus := read_cpu_list(folder / list_name):
         return cpus
-    text = read_text(folder / mask_name)
-    if not text:
-        return cpus
+    mask = read_mask(folder / mask_name)
+    return cpus if mask is None else mask
+
+
+def read_mask(path: Path) -> CpuSet | None:
+    text = read_text(path)
+    return parse_mask(text, str(path)) if text else None
+
+
+def parse_mask(text: str, source: str) -> CpuSet:
     digits = "".join(word.zfill(8) for word in text.split(","))
     if not re.fullmatch(r"[0-9a-fA-F]+", digits) or int(digits, 16) >> MAX_ID + 1:
-        raise TopologyError(f"{folder / mask_name}: {text[:40]!r} is not a CPU mask")
+        raise TopologyError(f"{source}: {text[:40]!r} is not a CPU mask")
     return CpuSet(int(digits, 16))
 
 

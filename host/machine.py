@@ -10,6 +10,7 @@ from ..cpumanager.cpuset import MAX_ID, NO_CPUS, CpuSet
 from ..cpumanager.topology import Topology, TopologyError
 from .kernel_files import numbered, read_cpu_list, read_number, read_text
 from .lscpu import parse_lscpu
+from .nics import copied_nic_nodes, live_nic_nodes
 from .sysfs import read_sysfs
 
 _LARGEST_LISTING: Final = 16 << 20
@@ -25,10 +26,20 @@ class Machine:
     """Total bytes, by page size in bytes."""
     pids: int | None = None
     offline: CpuSet = NO_CPUS
+    root: Path | None = field(default=None, compare=False)
+    """The folder whose `sys/` it was read from."""
 
     @property
     def present(self) -> CpuSet:
         return self.topology.online | self.offline
+
+    def nic_nodes(self, name: str) -> CpuSet:
+        """Return the NUMA nodes of the devices below an interface, as they are now."""
+        if self.root is None:
+            raise TopologyError("lscpu output has no interfaces; give --topology a copy of sys/")
+        if self.root == Path("/"):
+            return live_nic_nodes(name)
+        return copied_nic_nodes(name, self.root / "sys")
 
 
 def read_machine(path: Path | None = None) -> Machine:
@@ -50,7 +61,7 @@ def read_machine(path: Path | None = None) -> Machine:
 
 def read_amounts(root: Path, topology: Topology, offline: CpuSet) -> Machine:
     """Read all but the CPUs, which is quick."""
-    return Machine(topology, _memory(root), _hugepages(root), _pids(root), offline)
+    return Machine(topology, _memory(root), _hugepages(root), _pids(root), offline, root)
 
 
 def _present(root: Path) -> CpuSet:

@@ -83,7 +83,7 @@ class Encoder:
             policy=ledger.settings.policy.name,
             reserved=ledger.settings.reserved,
             requirements=ledger.settings.requirements,
-            pool=ledger.pool,
+            pool=ledger.kubelet_pool,
             site=site,
             entries=cast("tuple[Entry]", [raw for _, raw, _ in self._encoded.values()]),
         )

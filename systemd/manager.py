@@ -76,9 +76,9 @@ class Manager:
     def is_loaded(self, unit: str) -> bool:
         return self._finds("GetUnit", "s", unit, missing=NO_SUCH_UNIT)
 
-    def unit_property(self, unit: str, name: str) -> object:
+    def unit_property(self, unit: str, name: str, interface: str = "Unit") -> object:
         label = re.sub(r"^[0-9]|[^0-9A-Za-z]", lambda match: f"_{ord(match[0]):02x}", unit)
-        body = ("org.freedesktop.systemd1.Unit", name)
+        body = (f"org.freedesktop.systemd1.{interface}", name)
         call = Call(f"{_PATH}/unit/{label}", "org.freedesktop.DBus.Properties", "Get", "ss", body)
         ((_, value),) = self._call(call, PATIENCE_S)
         return value

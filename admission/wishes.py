@@ -1,0 +1,90 @@
+"""What a pod asks for beyond a number of CPUs, and what the node allows it to ask."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Final
+
+from ..cpumanager.cpuset import CpuSet
+from ..kube.errors import InputError
+from ..kube.fields import near_miss
+
+ISOLATE: Final = "corelet/isolate"
+NEAR_NIC: Final = "corelet/near-nic"
+ISOLATED_CPUS: Final = "corelet/isolated-cpus"
+CORE_KIND: Final = "corelet/core-kind"
+ANNOTATIONS: Final = (ISOLATE, NEAR_NIC, ISOLATED_CPUS, CORE_KIND)
+
+NIC: Final = "nic"
+"""The word that allows NEAR_NIC. A measure is allowed by its own name."""
+CORE_KINDS: Final = ("fast", "slow")
+
+# The kernel's rule for an interface's alternative names, in printable ASCII.
+_INTERFACE = re.compile(r"(?!\.\.?$)(?:(?![/:])[!-~]){1,127}")
+
+
+class Measure(StrEnum):
+    """A change to the host on a pod's behalf."""
+
+    PROCESSES = "processes"
+    INTERRUPTS = "interrupts"
+    LOAD_BALANCING = "load-balancing"
+    MEMORY = "memory"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    measures: frozenset[Measure] = frozenset()
+    nic: str = ""
+    isolated_cpus: bool = False
+    core_kind: str = ""
+
+
+NO_WISHES: Final = Wishes()
+
+
+def _no_nics(name: str) -> CpuSet:
+    raise InputError("this machine's interfaces are not known")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IsolationRules:
+    allow: frozenset[str] = frozenset()
+    always: frozenset[Measure] = frozenset()
+    """For every pod that holds CPUs, whether it asks or not."""
+    namespaces: frozenset[str] | None = None
+    """Those that may ask. None is all of them."""
+    isolated_on_request: bool = False
+    memory_manager: bool = False
+    """The kubelet's is on, and `cpuset.mems` is its own."""
+    nic_nodes: Callable[[str], CpuSet] = field(default=_no_nics, compare=False)
+    """Gives an interface's NUMA nodes, or raises InputError. It is not a table like the rest of
+    the machine, because interfaces come and go with every pod."""
+
+
+def read_wishes(annotations: Mapping[str, str]) -> Wishes:
+    """Raise InputError for a slip, which would otherwise leave the pod quietly without."""
+    for key in annotations.keys() - ANNOTATIONS:
+        if meant := near_miss(_short(key), tuple(map(_short, ANNOTATIONS))):
+            raise InputError(f"unknown annotation {key!r}; did you mean corelet/{meant}?")
+    isolate, nic, isolated, kind = (annotations.get(key, "").strip() for key in ANNOTATIONS)
+    if nic and not _INTERFACE.fullmatch(nic):
+        raise InputError(f"{NEAR_NIC}: {nic[:40]!r} is not the name of an interface")
+    words = isolate.replace(",", " ").split()
+    return Wishes(
+        measures=frozenset(Measure(_choice(ISOLATE, word, *Measure)) for word in words),
+        nic=nic,
+        isolated_cpus=_choice(ISOLATED_CPUS, isolated or "false", "true", "false") == "true",
+        core_kind=kind and _choice(CORE_KIND, kind, *CORE_KINDS),
+    )
+
+
+def _short(key: str) -> str:
+    return key.partition("/")[2]
+
+
+def _choice(key: str, word: str, *choices: str) -> str:
+    if word not in choices:
+        raise InputError(f"{key}: {word[:40]!r} is not one of {', '.join(choices)}")
+    return word
