@@ -20,6 +20,7 @@ _COMMANDS: Final = {
     "run": "run.run",
     "topology": "topology.topology",
     "state": "state.state",
+    "reset": "reset.reset",
     "nri": "shims.nri",
     "cri-proxy": "shims.cri_proxy",
 }

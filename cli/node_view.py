@@ -46,6 +46,8 @@ def _row(pod: api.Pod, marks: Mapping[str, Mark]) -> list[str]:
 def _notes(status: api.GetStatusResponse) -> Iterator[tuple[str, str]]:
     if status.shared_pool_empty:
         yield "note:", "the shared pool is empty, so shared containers run on the reserved CPUs"
+    for noise in status.noise:
+        yield "noise:", noise
     for conflict in status.conflicts:
         yield "conflict:", f"{pod_label(conflict)}: {conflict.message}"
     for problem in status.problems:

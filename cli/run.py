@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Final
 
 import click
 
+from ..admission import wishes
 from ..host.processes import pid_namespace
 from ..kube.decode import check_label, check_name
 from ..kube.encode import pod_to_json
@@ -28,6 +29,15 @@ _CONTAINER: Final = "main"
 @click.option("--cpu", metavar="QUANTITY", required=True, help="A whole number gets its own CPUs.")
 @click.option("--memory", metavar="QUANTITY", help="A limit, such as 512Mi.  [default: none]")
 @click.option("--name", help="The pod's name.  [default: run-PID]")
+@click.option(
+    "--isolate",
+    metavar="MEASURE,...",
+    multiple=True,
+    help=f"Any of {', '.join(wishes.Measure)}, as the node allows.",
+)
+@click.option("--near-nic", metavar="INTERFACE", help="Take CPUs on this interface's NUMA node.")
+@click.option("--isolated-cpus", is_flag=True, help="Take CPUs that were booted as isolcpus.")
+@click.option("--core-kind", type=click.Choice(wishes.CORE_KINDS), help="On a hybrid processor.")
 @namespace_option
 @socket_option
 @click.argument("command", nargs=-1, required=True)
@@ -35,6 +45,10 @@ def run(
     cpu: str,
     memory: str | None,
     name: str | None,
+    isolate: tuple[str, ...],
+    near_nic: str | None,
+    isolated_cpus: bool,
+    core_kind: str | None,
     namespace: str,
     socket: Path,
     command: tuple[str, ...],
@@ -47,16 +61,28 @@ def run(
     Examples:
       corelet run --cpu 2 -- ./server --port 8080
       corelet run --cpu 417m --memory 1Gi -- make
+      corelet run --cpu 2 --isolate processes,interrupts --near-nic eth0 -- ./poller
     """
     amounts = {"cpu": _amount("--cpu", cpu)}
     if memory is not None:
         amounts["memory"] = _amount("--memory", memory)
+    if "" in (*isolate, near_nic):  # As from a variable that is not set.
+        raise InputError("--isolate and --near-nic cannot be empty")
+    asked = {
+        wishes.ISOLATE: ",".join(isolate),
+        wishes.NEAR_NIC: near_nic,
+        wishes.ISOLATED_CPUS: "true" if isolated_cpus else None,
+        wishes.CORE_KIND: core_kind,
+    }
+    annotations = {key: value for key, value in asked.items() if value}
+    wishes.read_wishes(annotations)  # A slip is bad usage here, not a refusal.
     pod = Pod(
         namespace=check_label(namespace),
         name=check_name(name or f"run-{os.getpid()}"),
         uid=str(uuid.uuid4()),  # Not made from the name: a second run must not join the first.
         qos=QosClass.GUARANTEED,
         containers=(Container(_CONTAINER, amounts, amounts),),
+        annotations=annotations,
     )
     if not command[0]:
         raise InputError("the command is empty")

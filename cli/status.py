@@ -39,6 +39,7 @@ def _as_json(node: api.GetStatusResponse) -> dict[str, object]:
         "mode": node.mode,
         "cgroupDriver": node.cgroup_driver,
         "problems": list(node.problems),
+        "noise": list(node.noise),
         "conflicts": [conflict_json(conflict) for conflict in node.conflicts],
         "pods": [
             {

@@ -16,7 +16,7 @@ from ..host.processes import pid_namespace, start_time
 from ..kube.decode import check_label, pod_from_json
 from ..kube.errors import InputError
 from ..kube.limits import MAX_PODS
-from ..kube.pod import Pod, ResourceList, check_uid
+from ..kube.pod import Pod, ResourceList, check_uid, own_annotations
 from ..kube.quantity import Quantity
 from ..proto.v1 import resource_manager_pb2 as api
 
@@ -122,6 +122,7 @@ def _inferred_pod(message: api.Sandbox) -> Pod:
         requests=_total(_cpu_request(message.resources), _cpu_limit(message.resources)),
         limits=_total(_cpu_limit(message.resources)),
         overhead=_total(overhead),
+        annotations=own_annotations(message.annotations),
     )
 
 

@@ -26,11 +26,14 @@ from ..kube.errors import InputError
 from ..proto.v1 import resource_manager_pb2 as api
 from ..proto.v1.resource_manager_pb2_grpc import add_ResourceManagerServicer_to_server
 from ..state.codec import Site
+from ..state.originals import Originals
 from ..state.store import Store
 from ..systemd.notify import Notifier
 from .config import load_config
 from .engine import Engine
 from .health import SERVICE, Health
+from .isolation.noise import Noise
+from .isolation.startup import isolating, stay_on_reserved
 from .journal import Journal
 from .kubelet_checks import disagreements
 from .locks import listen, sole_folder, sole_socket
@@ -67,7 +70,8 @@ def serve(options: Options) -> None:
 
     with ExitStack() as stack:
         stack.enter_context(sole_socket(options.socket))
-        store = Store(stack.enter_context(sole_folder(options.state_dir)), boot_id())
+        folder = stack.enter_context(sole_folder(options.state_dir))
+        store = Store(folder, boot_id())
         saved = recover(store, options.import_state)
         settings = derive_settings(config, hardware.machine, saved)
         for warning in settings.warnings:
@@ -79,8 +83,10 @@ def serve(options: Options) -> None:
         asked = Site(driver, "/" + "/".join(filter(None, root.split("/"))))
         open_at = partial(_open_cgroups, metrics=metrics, standalone=settings.standalone)
         resumed = resume(store, saved, settings, asked, open_at)
-        enforcer = stack.enter_context(closing(resumed.enforcer))
-        driver = resumed.site.driver
+        enforcer, driver, noise = resumed.enforcer, resumed.site.driver, Noise()
+        if driver != "none":
+            enforcer = isolating(enforcer, resumed.site, Originals(folder, boot_id()), noise)
+        stack.enter_context(closing(enforcer))
         for problem in resumed.problems:
             _log.error("problem", subject="cgroups", cause=problem)
         engine = Engine(resumed.ledger, store, enforcer, journal)
@@ -97,7 +103,7 @@ def serve(options: Options) -> None:
         def describe() -> api.GetStatusResponse:
             shim = None if settings.standalone else shim_settings(upkeep.config)
             return api.GetStatusResponse(
-                cgroup_driver=driver, problems=health.problems(), shim=shim
+                cgroup_driver=driver, problems=health.problems(), shim=shim, noise=noise.lines()
             )
 
         service = ResourceManager(
@@ -116,6 +122,8 @@ def serve(options: Options) -> None:
                 lambda: engine.ledger, lambda: upkeep.config.kubelet_pod_resources_socket
             )
             stack.enter_context(pod_resources.serving(options))
+        if driver != "none":
+            stay_on_reserved(engine, writer, lambda: upkeep.config.reconcile_period)
         writer.start()
         stack.callback(writer.stop, GRACE_SECONDS)
         writer.call(upkeep.start).result()

@@ -36,6 +36,15 @@ for unit in corelet-nri.service corelet-cri-proxy.service corelet.service; do
         rm "$units/$unit"
     fi
 done
+if [ -x "$prefix/bin/corelet" ]; then
+    # Beside a kubelet, reset needs the daemon's own flags to find the kubelet's cgroups.
+    flags=$(sed -n 's/^ExecStart=.* serve//p' "$units/corelet.service.d/kubelet.conf" 2>/dev/null || true)
+    # shellcheck disable=SC2086
+    if ! "$prefix/bin/corelet" reset $flags; then
+        echo "uninstall.sh: corelet is stopped, but not removed. Mend the above and run this again" >&2
+        exit 1
+    fi
+fi
 rm -f "$units/corelet.service.d/kubelet.conf"
 rmdir "$units/corelet.service.d" 2>/dev/null || true
 systemctl daemon-reload

@@ -67,6 +67,10 @@ def pod_uid(namespace: str, name: str) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_URL, f"{namespace}/{name}"))
 
 
+def own_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
+    return {key: annotations[key] for key in annotations if key.startswith(ANNOTATION_PREFIX)}
+
+
 def check_uid(text: str) -> str:
     """Return a UID that is safe in a cgroup path and in a unit name, or raise InputError."""
     if not _UID.fullmatch(text):

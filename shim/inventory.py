@@ -6,7 +6,7 @@ from typing import Final
 
 from ..cgroups.names import parse_pod_cgroup
 from ..kube.errors import InputError
-from ..kube.pod import QosClass, check_uid
+from ..kube.pod import QosClass, check_uid, own_annotations
 from ..proto.v1 import resource_manager_pb2 as api
 
 SHARES_PER_CPU: Final = 1024
@@ -36,6 +36,7 @@ class Sandbox:
             return None
         if parse_pod_cgroup(message.cgroup_parent) is None:
             return None
+        message.annotations.update(own_annotations(annotations))
         static = annotations.get(_SOURCE) in ("file", "http")
         return cls(message, static, static or labels.get("app.kubernetes.io/name") == "corelet")
 

@@ -317,6 +317,7 @@ class GetStatusResponse(_message.Message):
     SHARED_POOL_EMPTY_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     SHIM_FIELD_NUMBER: _builtins.int
+    NOISE_FIELD_NUMBER: _builtins.int
     policy: _builtins.str
     reserved: _builtins.str
     default_cpu_set: _builtins.str
@@ -341,6 +342,10 @@ class GetStatusResponse(_message.Message):
     def shim(self) -> Global___ShimSettings:
         """Set in kubelet mode."""
 
+    @_builtins.property
+    def noise(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What still runs on the CPUs of pods that asked for isolation, in words."""
+
     def __init__(
         self,
         *,
@@ -355,10 +360,11 @@ class GetStatusResponse(_message.Message):
         shared_pool_empty: _builtins.bool = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
         shim: Global___ShimSettings | None = ...,
+        noise: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shim", b"shim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_driver", b"cgroup_driver", "conflicts", b"conflicts", "cpus", b"cpus", "default_cpu_set", b"default_cpu_set", "mode", b"mode", "pods", b"pods", "policy", b"policy", "problems", b"problems", "reserved", b"reserved", "shared_pool_empty", b"shared_pool_empty", "shim", b"shim"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_driver", b"cgroup_driver", "conflicts", b"conflicts", "cpus", b"cpus", "default_cpu_set", b"default_cpu_set", "mode", b"mode", "noise", b"noise", "pods", b"pods", "policy", b"policy", "problems", b"problems", "reserved", b"reserved", "shared_pool_empty", b"shared_pool_empty", "shim", b"shim"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1096,6 +1102,26 @@ class Sandbox(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     POD_UID_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
@@ -1105,6 +1131,7 @@ class Sandbox(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     OVERHEAD_FIELD_NUMBER: _builtins.int
     HINTS_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """May be empty until the runtime has chosen it."""
     pod_uid: _builtins.str
@@ -1122,6 +1149,10 @@ class Sandbox(_message.Message):
     def overhead(self) -> Global___Resources: ...
     @_builtins.property
     def hints(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopologyHints]: ...
+    @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The pod's annotations that begin with "corelet/". Not read if there is pod_json."""
+
     def __init__(
         self,
         *,
@@ -1134,10 +1165,11 @@ class Sandbox(_message.Message):
         resources: Global___Resources | None = ...,
         overhead: Global___Resources | None = ...,
         hints: _abc.Iterable[Global___TopologyHints] | None = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["overhead", b"overhead", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_parent", b"cgroup_parent", "hints", b"hints", "id", b"id", "name", b"name", "namespace", b"namespace", "overhead", b"overhead", "pod_json", b"pod_json", "pod_uid", b"pod_uid", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "cgroup_parent", b"cgroup_parent", "hints", b"hints", "id", b"id", "name", b"name", "namespace", b"namespace", "overhead", b"overhead", "pod_json", b"pod_json", "pod_uid", b"pod_uid", "resources", b"resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,67 @@
+"""What the tuner works on."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ...admission.wishes import Measure
+from ...cpumanager.cpuset import NO_CPUS, CpuSet
+from ...state.originals import Record
+
+
+class Unavailable(Exception):
+    """This kernel, or the way that the daemon was started, rules a measure out."""
+
+
+@dataclass(frozen=True)
+class Need:
+    """Who needs one measure."""
+
+    pods: Mapping[str, CpuSet] = field(default_factory=dict)
+    """Exclusive CPUs, by the path of the pod's cgroup."""
+    pool: CpuSet = field(default=NO_CPUS, compare=False)
+    """Where to send what has no other place left."""
+
+    @property
+    def cpus(self) -> CpuSet:
+        return CpuSet.union(self.pods.values())
+
+
+@dataclass(frozen=True, slots=True)
+class Dial:
+    name: str
+    value: CpuSet
+    aim: Callable[[CpuSet], CpuSet]
+    """From its original value to the one that it should have now."""
+    label: str = ""
+    """For people, where the name will not do."""
+    parents: tuple[str, ...] = ()
+    """The dials that a new one may have copied its value from."""
+    blind: CpuSet = NO_CPUS
+    """Ids that the kernel drops from whatever is written, just now."""
+    excuse: str = ""
+    """If set, a measure holds without this dial, and this says why it is still on quiet CPUs."""
+    pod: str = ""
+    """The one pod that depends on it. Empty if all that need the measure do."""
+
+    def __str__(self) -> str:
+        return self.label or self.name
+
+
+class Panel(Protocol):
+    """Its methods raise OSError, InputError, CgroupError or Unavailable."""
+
+    kind: str
+    """Its key in the file of originals, and its name for people."""
+    measure: Measure
+    nested: bool
+    """Each dial must stay within those listed above it at every moment."""
+
+    def survey(self, need: Need, records: Mapping[str, Record]) -> Iterable[Dial]:
+        """List the dials that matter or are recorded, if they still exist, parents first."""
+
+    def write(self, name: str, value: CpuSet) -> None: ...
+
+
+def unchanged(original: CpuSet) -> CpuSet:
+    return original

@@ -1,0 +1,71 @@
+"""The measure `interrupts`: IRQs, unbound workqueues, and irqbalance."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ...admission.wishes import Measure
+from ...cpumanager.cpuset import CpuSet
+from ...host.cpu_lists import CpuLists
+from ...host.interrupts import DEFAULT, WORKQUEUES, Masks
+from ...host.irqbalance import Irqbalance
+from ...state.originals import Record
+from .dials import Dial, Need, Unavailable
+
+
+class MaskPanel:
+    kind = "interrupt mask"
+    measure = Measure.INTERRUPTS
+    nested = False
+
+    def __init__(self, root: Path) -> None:
+        self._masks = Masks(root)
+        self._cpus = CpuLists(root)
+
+    def survey(self, need: Need, records: Mapping[str, Record]) -> Iterator[Dial]:
+        quiet, online, nodes = need.cpus, self._cpus.online(), self._cpus.by_node().values()
+
+        def aim(original: CpuSet) -> CpuSet:
+            if not original & quiet or (original - quiet) & online:
+                return original - quiet
+            # It was given these CPUs to be near its device.
+            near = CpuSet.union(cpus for cpus in nodes if cpus & original)
+            return need.pool & near or need.pool
+
+        for name, label in ((DEFAULT, "new IRQs"), (WORKQUEUES, "unbound workqueues")):
+            if (value := self._masks.read(name)) is not None:
+                yield Dial(name, value, aim, label)
+            elif quiet:
+                raise Unavailable(f"this kernel has no {self._masks.path(name)}")
+        for irq in self._masks.irqs():
+            if (value := self._masks.read(irq)) is not None:
+                handlers = ", ".join(self._masks.handlers(irq)) if value & quiet else ""
+                label = f"IRQ {irq} ({handlers})" if handlers else f"IRQ {irq}"
+                excuse = "interrupts that the kernel will not move"
+                yield Dial(irq, value, aim, label, parents=(DEFAULT,), excuse=excuse)
+
+    def write(self, name: str, value: CpuSet) -> None:
+        self._masks.write(name, value)
+
+
+class IrqbalancePanel:
+    kind = "banned CPUs"
+    measure = Measure.INTERRUPTS
+    nested = False
+
+    def __init__(self, root: Path) -> None:
+        self._irqbalance = Irqbalance(root)
+
+    def survey(self, need: Need, records: Mapping[str, Record]) -> Iterator[Dial]:
+        quiet, irqbalance = need.cpus, self._irqbalance
+        asked = ((pid, irqbalance.banned(pid)) for pid in irqbalance.listening())
+        banned = {pid: cpus for pid, cpus in asked if cpus is not None}
+        if quiet and not banned and (pids := irqbalance.running()):
+            raise Unavailable(
+                f"irqbalance (pid {pids[0]}) would move interrupts back, and has no socket in "
+                "/run/irqbalance to be told otherwise"
+            )
+        for pid, cpus in banned.items():
+            yield Dial(str(pid), cpus, lambda original: original | quiet, "irqbalance")
+
+    def write(self, name: str, value: CpuSet) -> None:
+        self._irqbalance.ban(int(name), value)

@@ -1,0 +1,34 @@
+"""Reporting what no measure can move off a pod's CPUs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+import structlog
+
+from .dials import Dial
+
+_NAMED: Final = 8
+_log = structlog.get_logger()
+
+
+class Noise:
+    def __init__(self) -> None:
+        self._by_kind: Mapping[str, list[str]] = {}  # Replaced, never changed: any thread reads it.
+
+    def lines(self) -> list[str]:
+        return [line for lines in self._by_kind.values() for line in lines]
+
+    def note(self, kind: str, excused: list[Dial]) -> None:
+        lines = [
+            f"{excuse}: {listed(dial for dial in excused if dial.excuse == excuse)}"
+            for excuse in sorted({dial.excuse for dial in excused})
+        ]
+        if len(lines) > len(self._by_kind.get(kind, ())):  # Kernel workers come and go.
+            _log.warning("left on exclusive CPUs", noise=lines)
+        self._by_kind = {**self._by_kind, kind: lines}
+
+
+def listed(dials: Iterable[Dial]) -> str:
+    labels = list(map(str, dials))
+    more = f" and {len(labels) - _NAMED} more" if len(labels) > _NAMED else ""
+    return ", ".join(labels[:_NAMED]) + more

@@ -1,0 +1,58 @@
+"""Adding isolation to a daemon that enforces."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import cast
+
+import structlog
+
+from ...admission.ledger import Ledger
+from ...cgroups.enforcer import Enforcer
+from ...cgroups.names import Names
+from ...host.threads import confine_this_process
+from ...state.codec import Site
+from ...state.errors import DamagedState
+from ...state.originals import Originals, Records
+from ..engine import Engine
+from ..writer import Writer
+from .enforcer import IsolatingEnforcer
+from .host import this_host
+from .noise import Noise
+from .tuner import Tuner
+
+_log = structlog.get_logger()
+
+
+def isolating(cgroups: Enforcer, site: Site, originals: Originals, noise: Noise) -> Enforcer:
+    kubepods = Names(site.root, systemd=site.driver == "systemd").kubepods
+    tuner = Tuner(originals, _recorded(originals))
+    return cast("Enforcer", IsolatingEnforcer(cgroups, tuner, partial(this_host, kubepods), noise))
+
+
+def stay_on_reserved(engine: Engine, writer: Writer, period: Callable[[], float]) -> None:
+    """Keep the daemon's own threads on the reserved CPUs, where there are any."""
+
+    def confine() -> None:
+        # In a pod under strict-cpu-reservation its cpuset has none of them, nor any granted one.
+        with suppress(OSError):
+            if reserved := engine.ledger.settings.reserved:
+                confine_this_process(reserved)
+
+    def follow(before: Ledger, after: Ledger) -> None:
+        if before.settings is not after.settings:
+            confine()
+
+    confine()
+    engine.listeners.append(follow)
+    writer.every(period, confine)  # Before Linux 6.2, any change of its cpuset undoes this.
+
+
+def _recorded(originals: Originals) -> Records:
+    try:
+        return originals.load()
+    except DamagedState as error:
+        _log.error("host settings that corelet changed will stay until a reboot", cause=str(error))
+        with suppress(OSError):
+            originals.set_aside()
+        return {}

@@ -1,0 +1,81 @@
+"""Threads, and the CPUs that each may run on."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+from ..cpumanager.cpuset import CpuSet
+
+_PF_KTHREAD: Final = 0x00200000
+_PF_NO_SETAFFINITY: Final = 0x04000000
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    id: int
+    pid: int
+    parent_pid: int
+    started: int
+    """When its process started, in ticks since boot."""
+    command: str
+    cpus: CpuSet
+    of_kernel: bool
+    fixed: bool
+    """The kernel lets nobody change its affinity."""
+
+
+def list_threads(pids: Iterable[int]) -> list[Thread]:
+    """List the threads of those processes that still run, each after whatever started it."""
+    threads = [thread for pid in pids for thread in _threads_of(pid)]
+    return sorted(threads, key=lambda each: (each.started, each.pid, each.id != each.pid))
+
+
+def set_affinity(thread_id: int, cpus: CpuSet) -> None:
+    import psutil  # A daemon that leaves the host alone never needs it.
+
+    try:
+        psutil.Process(thread_id).cpu_affinity(list(cpus))
+    except psutil.NoSuchProcess:
+        raise OSError(errno.ESRCH, os.strerror(errno.ESRCH)) from None
+    except (psutil.AccessDenied, ValueError) as error:
+        code = errno.EINVAL if isinstance(error, ValueError) else errno.EPERM
+        raise OSError(code, os.strerror(code)) from None
+
+
+def confine_this_process(cpus: CpuSet) -> None:
+    """Move every thread. Those that start later inherit from the one that starts them."""
+    moved: set[str] = set()
+    while fresh := {task.name for task in Path("/proc/self/task").iterdir()} - moved:
+        for name in fresh:
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(name), list(cpus))
+        moved |= fresh
+
+
+def _threads_of(pid: int) -> Iterator[Thread]:
+    # psutil has neither the flags nor the start in ticks, and one read of `stat` gives the rest.
+    try:
+        head, _, tail = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
+        fields = tail.split()
+        parent, flags, count, started = (int(fields[number - 3]) for number in (4, 9, 20, 22))
+        tasks = Path(f"/proc/{pid}/task")
+        ids = [int(task.name) for task in tasks.iterdir()] if count > 1 else [pid]
+    except (FileNotFoundError, ProcessLookupError):
+        return
+    command = head.partition(b"(")[2].decode(errors="replace")
+    for each in ids:
+        with suppress(ProcessLookupError):
+            yield Thread(
+                id=each,
+                pid=pid,
+                parent_pid=parent,
+                started=started,
+                command=command,
+                cpus=CpuSet.of(os.sched_getaffinity(each)),
+                of_kernel=bool(flags & _PF_KTHREAD),
+                fixed=bool(flags & _PF_NO_SETAFFINITY),
+            )
