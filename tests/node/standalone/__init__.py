@@ -1,0 +1,1 @@
+"""A package, so that its daemon stops when its tests end."""

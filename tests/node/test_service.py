@@ -1,0 +1,213 @@
+"""deploy/: the installed service, with its default paths and inside its sandbox.
+
+One installation serves them all, so those that change or remove it come last.
+"""
+
+import os
+import re
+import stat
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from corelet.proto.client import DEFAULT_SOCKET, Client, Unreachable
+from guest.installation import CONFIG, PREFIX, STATE, install, installed, uninstall
+from guest.units import journal, loaded_units, systemctl, unit_property
+from guest.workloads import workloads
+from support.commands import run
+from support.kernel import CgroupView
+from support.pods import app, init, manifest
+from support.waiting import wait_for_value, wait_until
+
+SERVICE = "corelet.service"
+UNIT_FILE = Path("/etc/systemd/system", SERVICE)
+RUNTIME = Path(DEFAULT_SOCKET).parent
+view = CgroupView()
+
+
+@pytest.fixture(scope="module")
+def service():
+    with installed():
+        yield
+
+
+@pytest.fixture
+def node(service):
+    with Client(timeout=120) as client, workloads(client) as started:
+        yield started
+
+
+@contextmanager
+def replaced(path, text):
+    original = path.read_text() if path.exists() else None
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    try:
+        yield
+    finally:
+        path.unlink() if original is None else path.write_text(original)
+
+
+def main_pid():
+    return unit_property(SERVICE, "MainPID")
+
+
+def wait_for_restart(old_pid, client):
+    def ready():
+        return main_pid() != old_pid and unit_property(SERVICE, "SubState") == "running"
+
+    wait_until(ready, "systemd to restart the daemon", 180)
+    wait_until(client.status, "the client to reconnect", despite=Unreachable)
+
+
+def test_it_is_ready_enabled_and_ahead_of_the_kubelet(node):
+    # No waiting: the installer returns only once the daemon has said that it is ready.
+    status = node.client.status()
+    assert (status.cgroup_driver, status.policy, status.problems) == ("systemd", "static", [])
+    assert systemctl("is-enabled", SERVICE) == "enabled"
+    assert "kubelet.service" in unit_property(SERVICE, "Before").split()
+    modes = [stat.S_IMODE(Path(path).stat().st_mode) for path in (DEFAULT_SOCKET, STATE)]
+    assert modes == [0o600, 0o700]
+
+
+def test_systemd_finds_no_fault_in_the_unit(service):
+    verify = subprocess.run(["systemd-analyze", "verify", UNIT_FILE], capture_output=True)
+    assert (verify.returncode, verify.stdout + verify.stderr) == (0, b"")
+
+
+def test_the_installed_command_runs_a_pinned_program(service):
+    program = ("grep", "Cpus_allowed_list", "/proc/self/status")
+    assert run("/usr/local/bin/corelet", "run", "--cpu", 2, "--", *program).split()[1] == "2-3"
+
+
+def test_in_its_sandbox_it_keeps_quotas_exact_and_ends_processes(node):
+    pod = node.admit("a", app("417m"))
+    running = node.start(pod)
+    systemctl("daemon-reload")
+    assert {view.quota(running.pod_cgroup), view.quota(running.cgroup)} == {"41700 100000"}
+    node.client.remove_pod(pod.pod_uid)
+    assert running.process.wait(30) == -9
+
+
+def test_its_sandbox_allows_tuning_the_host_and_little_else(service):
+    script = """
+        for file in /proc/irq/default_smp_affinity /proc/irq/1/smp_affinity \
+                /sys/devices/virtual/workqueue/cpumask /proc/sys/vm/swappiness /etc/hostname
+        do
+            value=$(cat $file) && echo $value > $file && echo wrote $file
+        done
+        taskset -p ff 1 > /dev/null && echo set affinity
+    """
+    probe = "ExecStart=/bin/sh /run/probe.sh\nStandardOutput=truncate:/run/probe.out\nType=oneshot"
+    sandbox = re.sub(r"(?m)^(Type|Restart|\w+Directory\w*)=.*", "", UNIT_FILE.read_text())
+    unit = re.sub(r"(?m)^ExecStart=.*", probe, sandbox)
+    with (
+        replaced(Path("/run/probe.sh"), script),
+        replaced(Path("/run/systemd/system/probe.service"), unit),
+    ):
+        systemctl("start", "probe.service")
+    print(said := Path("/run/probe.out").read_text())
+    assert re.findall(r"(?m)^(?:wrote|set) (.*)", said) == [
+        "/proc/irq/default_smp_affinity",
+        "/proc/irq/1/smp_affinity",
+        "/sys/devices/virtual/workqueue/cpumask",
+        "affinity",
+    ]
+
+
+def test_reload_applies_the_configuration_without_a_restart(node):
+    pid = main_pid()
+    with replaced(CONFIG, CONFIG.read_text().replace("# reservedSystemCPUs", "reservedSystemCPUs")):
+        systemctl("reload", SERVICE)
+        wait_for_value(lambda: node.client.status().reserved, "0-1")
+    systemctl("reload", SERVICE)
+    wait_until(lambda: node.client.status().reserved == "0", "the old reservation")
+    assert main_pid() == pid
+
+
+def test_after_sigkill_it_is_restarted_with_its_pods_intact(node):
+    pinned = node.start(node.admit("pinned", init(1), app(2)))
+    limited = node.start(node.admit("limited", app("417m")))
+    pods, pid = node.client.list_pods(), main_pid()
+    with replaced(RUNTIME / "witness", ""):
+        systemctl("kill", "--signal=KILL", SERVICE)
+        wait_for_restart(pid, node.client)
+        assert (RUNTIME / "witness").exists()
+
+    assert node.client.list_pods() == pods
+    assert (pinned.alive, limited.alive) == (True, True)
+    assert (pinned.cpus, limited.cpus) == ("2-3", "0-1,4-7")
+    assert view.quota(limited.cgroup) == "41700 100000"
+
+
+def test_the_watchdog_restarts_it_when_its_writer_hangs(node):
+    pinned = node.start(node.admit("pinned", app(2)))
+    drop_in = Path("/run/systemd/system", f"{SERVICE}.d", "watchdog.conf")
+    with replaced(drop_in, "[Service]\nWatchdogSec=12s\n"):
+        systemctl("daemon-reload")
+        pid = main_pid()
+        systemctl("restart", SERVICE)
+        wait_for_restart(pid, node.client)
+        pid, fed_at = main_pid(), unit_property(SERVICE, "WatchdogTimestampMonotonic")
+        wait_until(
+            lambda: unit_property(SERVICE, "WatchdogTimestampMonotonic") != fed_at,
+            "the idle writer to feed the watchdog",
+        )
+
+        # Opening a FIFO that nobody reads never returns, even after its name has gone.
+        draft = STATE / "cpu_manager_state.new"
+        os.mkfifo(draft)
+        with Client(timeout=3) as impatient, pytest.raises(Unreachable):
+            impatient.admit_pod(manifest("stuck", app(1)))
+        draft.unlink()
+        assert node.client.status().pods, "the other threads still serve"
+        wait_for_restart(pid, node.client)
+    systemctl("daemon-reload")
+
+    log = journal(SERVICE, "--lines=300")
+    assert "Watchdog timeout" in log
+    assert "in replace_durably" in log, "the journal shows where it hung"
+    assert [pod.name for pod in node.client.list_pods()] == ["pinned"]
+    assert (pinned.alive, pinned.cpus) == (True, "2-3")
+
+
+def test_installing_again_keeps_the_configuration_and_may_change_the_driver(node):
+    pid = main_pid()
+    text = CONFIG.read_text().replace("# cgroupDriver: systemd", "cgroupDriver: cgroupfs")
+    CONFIG.write_text(text)
+    install()
+    wait_for_restart(pid, node.client)
+    assert CONFIG.read_text() == text
+
+    running = node.start(node.admit("a", app(2)))
+    assert (running.cgroup.startswith("/kubepods/"), running.cpus) == (True, "2-3")
+
+
+def test_a_bad_configuration_fails_the_start_instead_of_holding_up_the_kubelet(service):
+    with replaced(CONFIG, "corelet: {mode: kubelt}"), pytest.raises(RuntimeError, match="failed"):
+        systemctl("restart", SERVICE)
+    assert f"{CONFIG}" in journal(SERVICE, "--lines=20")
+
+
+def test_uninstalling_is_refused_while_the_kubelet_needs_the_proxy(service):
+    flags = Path("/var/lib/kubelet/kubeadm-flags.env")
+    with (
+        replaced(UNIT_FILE.with_name("corelet-cri-proxy.service"), ""),
+        replaced(flags, "ARGS=--container-runtime-endpoint=unix:///run/corelet-cri/cri.sock"),
+        pytest.raises(RuntimeError, match=f"point the kubelet back at its runtime, in {flags}"),
+    ):
+        uninstall()
+    assert UNIT_FILE.exists()
+
+
+def test_uninstalling_leaves_only_the_configuration_and_the_state(service):
+    run(PREFIX / "uninstall.sh")
+    assert not loaded_units(SERVICE)
+    links = [*UNIT_FILE.parent.glob("**/corelet*"), *Path("/usr/local/bin").glob("corelet*")]
+    assert (links, PREFIX.exists(), RUNTIME.exists()) == ([], False, False)
+    assert (CONFIG.exists(), STATE.exists()) == (True, True)
+
+    uninstall("--purge")
+    assert (CONFIG.parent.exists(), STATE.exists()) == (False, False)
