@@ -14,11 +14,15 @@ def read_objects(files: Sequence[Path]) -> list[Object]:
     """Read every file before anything is done, so that a slip in the last one changes nothing."""
     objects = []
     for file in files:
-        if str(file) == "-":
-            manifest = read_manifest(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input")
-        else:
-            manifest = read_manifest(read_file(file), str(file))
+        manifest = read_manifest(*read_input(file))
         for warning in manifest.warnings:
             warn(warning)
         objects.extend(manifest.objects)
     return objects
+
+
+def read_input(file: Path) -> tuple[bytes, str]:
+    """Return the bytes of a file, or of standard input for `-`, and a name for messages."""
+    if str(file) == "-":
+        return sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input"
+    return read_file(file), str(file)

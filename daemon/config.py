@@ -7,7 +7,7 @@ own, and is accepted only under `corelet`. docs/configuration.md lists them all.
 # `setting` returns a dataclass field, which the linter cannot see.
 # ruff: noqa: RUF009
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -106,11 +106,13 @@ OWN_SETTINGS = tuple(name for name in setting_names(Config) if name not in KUBEL
 _Settings = TypeVar("_Settings", bound=NodeSettings)
 
 
-def load_config(paths: Sequence[Path]) -> Config:
-    """Read files and drop-in folders, later ones winning, or raise InputError."""
+def load_config(paths: Sequence[Path], flags: Mapping[str, object] | None = None) -> Config:
+    """Read files and drop-in folders, later ones winning and `flags` last, or raise InputError."""
     warnings: list[str] = []
     place = Place("the configuration")
     layers = read_layers(paths, warnings)
+    if flags:
+        layers.append(Field(dict(flags), Place("the kubelet's flags"), warnings))
     for layer in layers:
         check_names(layer, OWN_SETTINGS)
     top = Field(merge(_eviction_default(layers) + layers), place, warnings)
