@@ -5,13 +5,16 @@ from collections.abc import Callable
 from ..cpumanager.cpuset import CpuSet
 from ..cpumanager.hints import ProviderHints
 from ..kube.pod import Pod
+from .domains import lawful
 from .entry import Entry, Origin, Owner, Phase
 from .fit import check_fit
 from .healing import heal, make_do
 from .isolation import check_changed_wishes, with_wishes_checked
 from .ledger import Ledger
 from .placing import place
+from .quota import check_quota
 from .refusal import Refusal
+from .rules import as_admitted, check_new_pod_terms, needs_quota_check
 
 Change = Callable[[Ledger], Ledger]
 
@@ -30,14 +33,14 @@ def admit(
         return ledger.without(pod.uid)
     known = ledger.entries.get(pod.uid)
     if known is None or not known.live:
-        return arrive(ledger, Entry(pod, hints=hints, owner=owner))
+        return arrive(ledger, Entry(ledger.cluster.defaulted(pod), hints=hints, owner=owner))
     check_active(known)
     entry = known.with_(pod=pod, hints=hints or known.hints, owner=owner or known.owner)
     if known.origin is not Origin.SPEC:
         _check_name(ledger, pod)
         return ledger.put(make_do(ledger, entry.with_(origin=Origin.SPEC)))
     _check_resizable(known.pod, pod)
-    return update(ledger, entry)
+    return update(ledger, entry.with_(pod=as_admitted(known.pod, pod)))
 
 
 def remove(ledger: Ledger, uid: str) -> Ledger:
@@ -50,9 +53,21 @@ def arrive(ledger: Ledger, entry: Entry) -> Ledger:
     _check_name(ledger, entry.pod)
     entry = entry.with_(shares_only=not ledger.settings.pins)
     entry = with_wishes_checked(ledger.settings, entry)
+    if needs_quota_check(ledger, entry.pod):
+        check_quota(ledger.accounts, None, entry)
+    ledger.verdicts.recall(ledger, entry)
+    try:
+        return _settle(ledger, entry)
+    except Refusal as refusal:
+        ledger.verdicts.remember(ledger, entry, refusal)
+        raise
+
+
+def _settle(ledger: Ledger, entry: Entry) -> Ledger:
+    check_new_pod_terms(ledger, entry)
     dormant = ledger.entries.get(entry.pod.uid)
     keep = dormant.cpus if dormant and entry.demands else {}
-    if not CpuSet.union(keep.values()) <= ledger.free:
+    if keep and not CpuSet.union(keep.values()) <= lawful(ledger, entry, ledger.free):
         keep = {}
     if entry.origin is Origin.SPEC:
         keep = place(ledger, entry, keep=keep)
@@ -62,9 +77,11 @@ def arrive(ledger: Ledger, entry: Entry) -> Ledger:
 def update(ledger: Ledger, entry: Entry) -> Ledger:
     """Replace a live entry, and resize its CPUs in place if its containers ask for others."""
     known = ledger.entries[entry.pod.uid]
-    if entry is known:
+    if entry == known:
         return ledger
     check_changed_wishes(ledger.settings, known, entry)
+    if ledger.settings.standalone:
+        check_quota(ledger.accounts, known, entry)
     if entry.demands != known.demands:
         entry = entry.with_(shares_only=not ledger.settings.pins)
         entry = entry.with_(cpus=place(ledger, entry))

@@ -11,7 +11,7 @@ from ..cpumanager.cpuset import NO_CPUS, CpuSet
 from ..cpumanager.hints import ProviderHints
 from ..cpumanager.plan import Demand
 from ..kube.pod import Pod, QosClass, ResourceList
-from ..kube.resources import effective_requests, exclusive_cpus
+from ..kube.resources import effective_limits, effective_requests, exclusive_cpus
 
 
 class Phase(StrEnum):
@@ -83,6 +83,10 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     @cached_property
     def requests(self) -> ResourceList:
         return effective_requests(self.pod)
+
+    @cached_property
+    def limits(self) -> ResourceList:
+        return effective_limits(self.pod)
 
     @cached_property
     def demands(self) -> tuple[Demand, ...]:

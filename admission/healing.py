@@ -9,6 +9,9 @@ from ..cpumanager.cpuset import NO_CPUS, CpuSet
 from ..cpumanager.policy import Policy
 from ..cpumanager.pools import Demand, budget
 from ..cpumanager.topology import Topology
+from ..kube.objects import ClusterObject
+from .cluster import Cluster
+from .domains import lawful
 from .entry import Entry, Origin, Phase
 from .inferred import grant_container
 from .ledger import Ledger
@@ -57,15 +60,23 @@ def reconfigure(ledger: Ledger, settings: Settings) -> Ledger:
     return _online_only(replace(ledger, settings=settings), ledger.settings.topology)
 
 
-def restore(settings: Settings, entries: Iterable[Entry], *, rebooted: bool = False) -> Ledger:
+def restore(
+    settings: Settings,
+    entries: Iterable[Entry],
+    objects: Iterable[ClusterObject] = (),
+    *,
+    rebooted: bool = False,
+) -> Ledger:
     """Return the ledger of saved entries, which other settings and hardware may have made."""
-    ledger = Ledger(settings).put_all(entries)
+    ledger = Ledger(settings).with_cluster(Cluster.of(objects)).put_all(entries)
     return heal(_online_only(_after_reboot(ledger) if rebooted else ledger, settings.topology))
 
 
 def _hopeful(ledger: Ledger, before: Ledger | None) -> Container[str]:
     if before is None or ledger.settings is not before.settings or ledger.free - before.free:
         return ledger.unmet_uids
+    if ledger.index is not before.index or ledger.cluster is not before.cluster:
+        return ledger.unmet_uids  # Affinity terms may allow other CPUs now.
     return {uid for uid in ledger.unmet_uids if ledger.entries[uid] is not before.entries.get(uid)}
 
 
@@ -83,6 +94,8 @@ def _online_only(ledger: Ledger, earlier: Topology) -> Ledger:
             if lost and (stranded or entry.origin is Origin.IMPORTED):
                 near = (lost if stranded else cpus[name]) & earlier.online
                 free = ledger.grantable(len(lost)) - CpuSet.union(cpus.values())
+                if len(allowed := lawful(ledger, entry, free)) >= len(lost):
+                    free = allowed
                 swaps = dict(zip(lost, _nearest(earlier, len(lost), near, free), strict=False))
                 cpus = {n: CpuSet.of(swaps.get(c, c) for c in own) for n, own in cpus.items()}
                 ledger = ledger.put(entry.with_(cpus=cpus))

@@ -15,12 +15,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ..cpumanager.cpuset import NO_CPUS, CpuSet
+from ..kube.pod import Pod
 from ..kube.quantity import ZERO
+from .cluster import Cluster
 from .conflicts import Conflict, conflicts
 from .entry import Entry, Origin
 from .isolation import unmet_wishes
+from .neighbours import Neighbours
+from .quota import Accounts, open_accounts, post
 from .refusal import NotFound
 from .settings import Settings
+from .verdicts import Verdicts
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Ledger:
     settings: Settings
     entries: Mapping[str, Entry] = field(default_factory=dict)
     """By pod UID, in order of admission."""
+    cluster: Cluster = field(default_factory=Cluster)
 
     # Derived from the entries. `_exchange` alone keeps them up, so that no decision walks all pods.
     held: CpuSet = NO_CPUS
@@ -53,6 +59,11 @@ class Ledger:
     uids_by_key: Mapping[str, str] = field(default_factory=dict)
     unmet_uids: frozenset[str] = frozenset()
     awaited_uids: frozenset[str] = frozenset()
+    accounts: Accounts = field(default_factory=dict)
+    index: Neighbours | None = None
+    """There is one only while some pod has affinity terms."""
+
+    verdicts: Verdicts = field(default_factory=Verdicts)
 
     @cached_property
     def pool(self) -> CpuSet:
@@ -93,6 +104,16 @@ class Ledger:
         of_cpus = conflicts(self.live, self.settings.reserved, self.shared_cpus)
         return (*of_cpus, *unmet_wishes(self.settings, self.live))
 
+    def neighbours_for(self, pod: Pod) -> Neighbours | None:
+        """Return the index, or None if neither this pod nor any other has affinity terms."""
+        return self._neighbours if pod.terms or self.index else None
+
+    @cached_property
+    def _neighbours(self) -> Neighbours:
+        if self.index and self.index.topology is self.settings.topology:
+            return self.index
+        return Neighbours.of(self.settings.topology, self.live)
+
     def named(self, namespace: str, name: str) -> Entry | None:
         """Return the live pod of that name. Beside a kubelet there may be two: the later one."""
         return self.entries.get(self.uids_by_key.get(f"{namespace}/{name}", ""))
@@ -115,6 +136,12 @@ class Ledger:
 
     def without(self, uid: str) -> "Ledger":
         return self._exchange(uid, None) if uid in self.entries else self
+
+    def with_cluster(self, cluster: Cluster) -> "Ledger":
+        if cluster.objects == self.cluster.objects:
+            return self
+        accounts = open_accounts(cluster.quotas, self.live, self.accounts)
+        return replace(self, cluster=cluster, accounts=accounts)
 
     def changes_since(self, before: "Ledger") -> Iterator[tuple[Entry | None, Entry | None]]:
         """Yield the old and the new form of each entry that differs."""
@@ -152,9 +179,14 @@ class Ledger:
         else:
             # Not a subtraction: an imported file may have given one CPU to two pods.
             held = CpuSet.union(entry.held for entry in entries.values())
+        index = None
+        if self.index or (new and new.pod.terms):
+            index = self._neighbours.exchanged(old, new)
         return replace(
             self,
             entries=entries,
+            accounts=post(self.accounts, old, new),
+            index=index if index and index.with_terms else None,
             held=held,
             usage=self.usage.plus(old, -1).plus(new),
             uids_by_key=uids_by_key,

@@ -8,6 +8,7 @@ from ..cpumanager.plan import Demand, Pools, budget, plan_pod
 from ..cpumanager.policy import Policy
 from ..cpumanager.refusal import PlacementError
 from ..cpumanager.resize import repair_pod, resize_pod
+from .domains import steer
 from .entry import Entry
 from .isolation import eligible_cpus, explain_eligible, near_nic
 from .ledger import Ledger
@@ -40,16 +41,20 @@ def place(
     kept = CpuSet.union(keep.values())
     grantable = ledger.grantable(budget(demands) - len(kept - ledger.free))
     grantable &= eligible_cpus(settings, entry)
-    for free in _choices(ledger, entry, grantable - kept):
-        pools = Pools(settings.topology, policy, reserved, free)
-        try:
-            if not keep and not relaxed:
-                return plan_pod(pools, demands, hints)
-            return (repair_pod if relaxed else resize_pod)(pools, keep, demands, hints)
-        except PlacementError as error:
-            error.explanation += explain_eligible(settings, entry)
-            refusal = Refusal(error.reason, f"{error.message}. {error.explanation}")
-    raise refusal
+
+    def attempt(offered: CpuSet) -> dict[str, CpuSet]:
+        for free in _choices(ledger, entry, offered):
+            pools = Pools(settings.topology, policy, reserved, free)
+            try:
+                if not keep and not relaxed:
+                    return plan_pod(pools, demands, hints)
+                return (repair_pod if relaxed else resize_pod)(pools, keep, demands, hints)
+            except PlacementError as error:
+                error.explanation += explain_eligible(settings, entry)
+                refusal = Refusal(error.reason, f"{error.message}. {error.explanation}")
+        raise refusal
+
+    return steer(ledger, entry, demands, grantable - kept, attempt, relaxed=relaxed)
 
 
 def _choices(ledger: Ledger, entry: Entry, free: CpuSet) -> Iterator[CpuSet]:

@@ -41,6 +41,10 @@ class Settings:
     enforcement: Enforcement
     standalone: bool = True
     isolation: IsolationRules = field(default_factory=IsolationRules)
+    node_labels: Mapping[str, str] = field(default_factory=dict)
+    quota_backstop: bool = False
+    hard_affinity_weight: int = 1
+    ignore_preferred_of_others: bool = False
     requirements: tuple[str, ...] = ()
     """What the configuration asks of the machine. Saved, to tell a typo from a hardware change."""
     warnings: tuple[str, ...] = ()

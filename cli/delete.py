@@ -1,15 +1,24 @@
 """`corelet delete`."""
 
 from pathlib import Path
+from typing import Final
 
 import click
 
+from ..kube.decode_objects import object_key
 from ..kube.errors import InputError
+from ..kube.objects import ObjectKey
 from .connection import connect
 from .options import namespace_option, output_option, socket_option
 from .output import printable, show, show_json
 
-_KINDS = {"pod": "Pod", "pods": "Pod", "po": "Pod"}
+_SPELLINGS: Final = {
+    "Pod": ("pod", "pods", "po"),
+    "ResourceQuota": ("resourcequota", "resourcequotas", "quota"),
+    "PriorityClass": ("priorityclass", "priorityclasses", "pc", "priorityclass.scheduling.k8s.io"),
+    "Namespace": ("namespace", "namespaces", "ns"),
+}
+_KINDS: Final = {each: kind for kind, spellings in _SPELLINGS.items() for each in spellings}
 
 
 @click.command()
@@ -18,37 +27,50 @@ _KINDS = {"pod": "Pod", "pods": "Pod", "po": "Pod"}
 @socket_option
 @output_option
 def delete(names: tuple[str, ...], namespace: str, socket: Path, output: str) -> None:
-    """Release pods, killing their processes.
+    """Release pods, killing their processes, or remove other objects.
 
-    A pod's UID serves as its name too. Deleting what is not there is no error.
+    KIND is pod, resourcequota, priorityclass or namespace. Deleting a namespace removes only its
+    labels. A pod's UID serves as its name too. Deleting what is not there is no error.
 
     \b
     Examples:
       corelet delete tdeploy-0 tdeploy-1
-      corelet delete pod/db-0 -n prod
+      corelet delete pod/db-0 quota/compute -n prod
     """
-    targets = [_parse(name) for name in names]
+    targets = [_parse(name, namespace) for name in names]
     results = []
     with connect(socket) as client:
-        pods = client.list_pods()
-        uids = {pod.uid: pod.uid for pod in pods}
-        uids.update({pod.name: pod.uid for pod in pods if pod.namespace == namespace})
-        for kind, name in targets:
-            removed = name in uids and client.remove_pod(uids[name]).removed
-            outcome = "released" if removed else "absent"
-            results.append({"kind": kind, "namespace": namespace, "name": name, "outcome": outcome})
+        status = client.status()
+        # A running pod comes last, so that its name is its own and not a waiting namesake's.
+        pods = [(p.namespace, p.name, p.uid) for p in status.waiting]
+        waiting = {uid for _, _, uid in pods}
+        pods += [(p.namespace, p.name, p.uid) for p in status.pods]
+        uids = {uid: uid for _, _, uid in pods}
+        uids.update({name: uid for home, name, uid in pods if home == namespace})
+        for key in targets:
+            if key.kind != "Pod":
+                gone = client.delete_object(key.kind, key.name, namespace=key.namespace)
+                outcome = "deleted" if gone else "absent"
+            elif (uid := uids.get(key.name)) and client.remove_pod(uid).removed:
+                outcome = "released"
+            else:
+                outcome = "deleted" if uid in waiting else "absent"
+            results.append({**key._asdict(), "outcome": outcome})
             if output == "text":
-                said = "released" if removed else f"not found in namespace {namespace}"
-                show([printable(f"{kind.lower()}/{name} {said}")])
+                absent = f"not found in namespace {namespace}" if key.namespace else "not found"
+                show([printable(f"{key} {absent if outcome == 'absent' else outcome}")])
     if output == "json":
         show_json({"results": results})
 
 
-def _parse(text: str) -> tuple[str, str]:
-    kind, slash, name = text.rpartition("/")
-    if slash and kind.lower() not in _KINDS:
-        known = ", ".join(sorted({kind.lower() for kind in _KINDS.values()}))
-        raise InputError(f"{text}: unknown kind {kind!r}; expected {known}. Use -n for a namespace")
+def _parse(text: str, namespace: str) -> ObjectKey:
+    spelling, slash, name = text.rpartition("/")
+    kind = _KINDS.get(spelling.lower()) if slash else "Pod"
+    if kind is None:
+        known = ", ".join(map(str.lower, _SPELLINGS))
+        raise InputError(
+            f"{text}: unknown kind {spelling!r}; expected {known}. Use -n for a namespace"
+        )
     if not name:
         raise InputError(f"{text!r}: the name is empty")
-    return _KINDS[kind.lower()] if slash else "Pod", name
+    return ObjectKey(kind, namespace, name) if kind == "Pod" else object_key(kind, namespace, name)

@@ -10,14 +10,19 @@ from ..admission.decide import admit, decide
 from ..admission.healing import restore
 from ..admission.ledger import Ledger
 from ..admission.refusal import Refusal
+from ..admission.rules import apply_object
+from ..admission.waiting import Queue
 from ..daemon import replies
 from ..daemon.config import load_config
+from ..daemon.object_views import object_status
 from ..daemon.settings import derive_settings
 from ..host.machine import read_machine
+from ..kube.pod import Pod
 from ..state.codec import Saved, decode
 from ..state.store import reading
 from .manifests import read_objects
 from .node_view import draw_node
+from .object_view import draw_objects
 from .options import PATH, config_option, files_argument, output_option, topology_option
 from .output import show, warn
 from .results import Result, exit_status, show_results
@@ -38,7 +43,8 @@ def plan(
 ) -> None:
     """Show what would happen to pods. Needs no daemon, and writes nothing.
 
-    Each FILE, or - for standard input, holds Pods or workloads as YAML or JSON, taken in order.
+    Each FILE, or - for standard input, holds Pods, workloads, ResourceQuotas, PriorityClasses or
+    Namespaces as YAML or JSON, taken in order.
 
     \b
     Examples:
@@ -47,16 +53,20 @@ def plan(
     """
     ledger = _starting_ledger(config, topology, state)
     results = []
-    for pod in read_objects(files):
+    for each in read_objects(files):
+        if not isinstance(each, Pod):
+            ledger = decide(ledger, partial(apply_object, found=each))
+            continue
         refusal = None
         try:
-            ledger = decide(ledger, partial(admit, pod=pod))
+            ledger = decide(ledger, partial(admit, pod=each))
         except Refusal as error:
             refusal = error
-        results.append(Result(pod, replies.admission(pod, ledger, refusal)))
+        results.append(Result(each, replies.admission(each, ledger, refusal)))
     show_results(results, output)
     if output == "text":
         show(["", *draw_node(replies.status(ledger, lambda _: ""), holders_only=True)])
+        show(draw_objects(object_status(ledger, Queue())))
     raise SystemExit(exit_status(results))
 
 
@@ -72,4 +82,4 @@ def _starting_ledger(files: tuple[Path, ...], topology: Path | None, state: Path
     for warning in settings.warnings:
         warn(warning)
     # There is no kubelet here to make the fit check, whatever the node's mode.
-    return restore(replace(settings, standalone=True), saved.entries)
+    return restore(replace(settings, standalone=True), saved.entries, saved.objects)

@@ -9,9 +9,9 @@ import click
 
 from ..admission import wishes
 from ..host.processes import pid_namespace
-from ..kube.decode import check_label, check_name
 from ..kube.encode import pod_to_json
 from ..kube.errors import InputError
+from ..kube.names import check_label, check_name
 from ..kube.pod import Container, Pod, QosClass
 from ..kube.quantity import ZERO, Quantity
 from .child import Child

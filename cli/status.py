@@ -7,6 +7,7 @@ import click
 from ..proto.v1 import resource_manager_pb2 as api
 from .connection import connect
 from .node_view import draw_node
+from .object_view import draw_objects, objects_json
 from .options import output_option, socket_option
 from .output import show, show_json
 
@@ -25,9 +26,9 @@ def status(socket: Path, output: str) -> None:
     with connect(socket) as client:
         node = client.status()
     if output == "json":
-        show_json(_as_json(node))
+        show_json(_as_json(node) | objects_json(node))
     else:
-        show(draw_node(node))
+        show([*draw_node(node), *draw_objects(node)])
 
 
 def _as_json(node: api.GetStatusResponse) -> dict[str, object]:

@@ -28,11 +28,17 @@ _Request = TypeVar("_Request")
 _T = TypeVar("_T")
 _log = structlog.get_logger()
 
+
+class Stopping(Exception):
+    """The daemon is shutting down before it could answer."""
+
+
 _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
     NotFound: grpc.StatusCode.NOT_FOUND,
     Refusal: grpc.StatusCode.FAILED_PRECONDITION,  # From a call whose reply has no place for one.
     CancelledError: grpc.StatusCode.CANCELLED,
+    Stopping: grpc.StatusCode.UNAVAILABLE,
 }
 
 _MAX_DETAILS = 2000  # They travel percent-encoded in a header, which clients limit to 8 kB.

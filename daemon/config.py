@@ -16,6 +16,7 @@ from typing import TypeVar
 from ..admission.wishes import IsolationRules
 from ..cpumanager.cpuset import CpuSet
 from ..cpumanager.policy import Policy, PolicyError
+from ..kube.decode_selector import read_labels
 from ..kube.errors import InputError
 from ..kube.fields import Field, Place
 from ..kube.pod import ResourceList
@@ -29,6 +30,7 @@ from .kubelet_fields import KUBELET_FIELDS
 
 _EVICTION_MEMORY = 100 << 20
 _NO_RESOURCES: ResourceList = {}
+_NO_LABELS: Mapping[str, str] = {}
 
 
 class Mode(StrEnum):
@@ -91,6 +93,12 @@ class Config(NodeSettings):
     )
     isolation: IsolationRules = setting("isolation", isolation_rules, IsolationRules())
     isolated_cpus: str = setting("isolatedCpus", one_of("ordinary", "on-request"), "ordinary")
+    node_labels: Mapping[str, str] = setting("nodeLabels", read_labels, _NO_LABELS)
+    quota_backstop: bool = setting("quotaBackstop", Field.boolean, False)
+    hard_affinity_weight: int = setting("hardPodAffinityWeight", lambda f: f.integer(0, 100), 1)
+    ignore_preferred_of_others: bool = setting(
+        "ignorePreferredTermsOfExistingPods", Field.boolean, False
+    )
 
     policy: Policy = Policy()
     kubelet: KubeletFacts = KubeletFacts()

@@ -1,8 +1,8 @@
 """The setting `corelet.isolation`."""
 
 from ..admission.wishes import NIC, IsolationRules, Measure
-from ..kube.decode import check_label
 from ..kube.fields import Field
+from ..kube.names import check_label
 from .config_values import check_keys
 
 # The other two would refuse, or change the memory of, pods that know nothing of them.

@@ -24,6 +24,7 @@ from ..cgroups.errors import CgroupError
 from ..state.errors import SaveError
 from ..state.store import Store
 from .journal import Journal
+from .waiting import WaitingRoom
 from .wanted import Projection, grant
 
 Outcome = Ledger | Exception
@@ -48,6 +49,7 @@ class Engine:
         """The failures that have not cleared yet, by subject."""
         self.listeners: list[Callable[[Ledger, Ledger], None]] = [journal.changed]
         """Each is called with the old ledger and the new, once that is saved and enforced."""
+        self.waiting = WaitingRoom(lambda: self.ledger, lambda c: self._commit([Request(c)])[0])
         self._store = store
         self._enforcer = enforcer
         self._journal = journal
@@ -55,7 +57,15 @@ class Engine:
         self._wanted = self._projection.wanted
 
     def commit(self, requests: Sequence[Request]) -> list[Outcome]:
-        """Make the changes in order, with one save for all of them."""
+        """Make the changes in order. Waiting pods get what one frees before the next is made."""
+        outcomes: list[Outcome] = []
+        while len(outcomes) < len(requests):
+            outcomes += self._commit(requests[len(outcomes) :])
+            self.waiting.serve()
+        return outcomes
+
+    def _commit(self, requests: Sequence[Request]) -> list[Outcome]:
+        """Make the changes up to the first that could help a waiting pod, with one save for all."""
         ledger = self.ledger
         outcomes: list[Outcome] = []
         leaving: set[str] = set()
@@ -67,6 +77,9 @@ class Engine:
             else:
                 outcomes.append(ledger)
                 leaving.update(ledger.departed_since(before))
+                if self.waiting.notice(before, ledger):
+                    break
+        requests = requests[: len(outcomes)]
         try:
             self._end_processes(leaving)
             self._move_to(ledger, undoable=not all(request.is_fact for request in requests))

@@ -28,6 +28,8 @@ _REASONS = (
     "OutOfcpu",
     "OutOfmemory",
     "OutOfpods",
+    "ExceededQuota",
+    "PodAffinity",
 )
 
 

@@ -4,14 +4,21 @@ from functools import partial
 
 import grpc
 
-from ..admission.decide import admit, check_active, check_standalone, remove
+from ..admission.decide import Change, admit, check_active, check_standalone, remove
 from ..admission.entry import Entry
 from ..admission.refusal import NotFound
 from ..kube.decode import pod_from_json
+from ..kube.pod import Pod
 from ..proto.v1 import resource_manager_pb2 as api
 from . import replies
 from .calls import Calls, rpc, wait_for
 from .requests import read_hints, read_process, read_uid
+
+
+def read_admission(request: api.AdmitPodRequest) -> tuple[Pod, Change]:
+    pod = pod_from_json(request.pod_json)
+    owner = read_process(request.owner) if request.HasField("owner") else None
+    return pod, partial(admit, pod=pod, hints=read_hints(request.hints), owner=owner)
 
 
 class PodCalls(Calls):
@@ -19,9 +26,8 @@ class PodCalls(Calls):
     def AdmitPod(
         self, request: api.AdmitPodRequest, context: grpc.ServicerContext
     ) -> api.AdmitPodResponse:
-        pod = pod_from_json(request.pod_json)
-        owner = read_process(request.owner) if request.HasField("owner") else None
-        change = partial(admit, pod=pod, hints=read_hints(request.hints), owner=owner)
+        pod, change = read_admission(request)
+        self._engine.waiting.supersede(pod.uid, pod)
         return replies.admission(pod, *self._admit(context, Entry(pod), change))
 
     @rpc
@@ -29,6 +35,7 @@ class PodCalls(Calls):
         self, request: api.RemovePodRequest, context: grpc.ServicerContext
     ) -> api.RemovePodResponse:
         uid = read_uid(request.pod_uid)
+        self._engine.waiting.supersede(uid)
         present = uid in self._engine.ledger.entries
         ledger = self._change(context, partial(remove, uid=uid))
         return api.RemovePodResponse(removed=present, default_cpu_set=str(ledger.pool))

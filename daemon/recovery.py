@@ -47,7 +47,8 @@ def resume(
     store: Store, saved: Saved, settings: Settings, asked: Site, open_at: Callable[[Site], Enforcer]
 ) -> Resumed:
     """Open the cgroups, and return the ledger to go on with. The caller closes the enforcer."""
-    ledger = restore(settings, saved.entries, rebooted=saved.boot_id not in ("", store.boot_id))
+    rebooted = saved.boot_id not in ("", store.boot_id)
+    ledger = restore(settings, saved.entries, saved.objects, rebooted=rebooted)
     site, problems = _choose_site(store, saved, asked, open_at, standalone=settings.standalone)
     enforcer = open_at(site)
     try:

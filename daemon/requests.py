@@ -13,9 +13,10 @@ from ..cpumanager.cpuset import CpuSet
 from ..cpumanager.hints import Hint, ProviderHints
 from ..cpumanager.topology import MAX_NODES
 from ..host.processes import pid_namespace, start_time
-from ..kube.decode import check_label, pod_from_json
+from ..kube.decode import pod_from_json
 from ..kube.errors import InputError
 from ..kube.limits import MAX_PODS
+from ..kube.names import check_label
 from ..kube.pod import Pod, ResourceList, check_uid, own_annotations
 from ..kube.quantity import Quantity
 from ..proto.v1 import resource_manager_pb2 as api

@@ -16,6 +16,7 @@ from grpc_health.v1 import health as grpc_health
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from .. import __version__
+from ..admission.waiting import MAX_WAITING
 from ..cgroups.drivers import default_driver, open_enforcer
 from ..cgroups.enforcer import Enforcer
 from ..cgroups.hangs import guarded
@@ -38,6 +39,7 @@ from .journal import Journal
 from .kubelet_checks import disagreements
 from .locks import listen, sole_folder, sole_socket
 from .metrics import LedgerGauges, Metrics
+from .object_views import ObjectGauges
 from .options import SIGNALS, Options
 from .pod_resources import PodResources
 from .recovery import recover, resume
@@ -49,7 +51,8 @@ from .upkeep import Upkeep
 from .web import parse_address, serving_http
 from .writer import Writer
 
-MAX_THREADS: Final = 96
+MAX_THREADS: Final = 96 + MAX_WAITING
+"""Each waiting pod occupies one. A thread is started only when all the others are busy."""
 MAX_CALLS: Final = 1024
 """Calls beyond the threads wait their turn; beyond this they get RESOURCE_EXHAUSTED."""
 MAX_MESSAGE_BYTES: Final = 16 << 20
@@ -98,6 +101,7 @@ def serve(options: Options) -> None:
         metrics.registry.register(
             LedgerGauges(lambda: engine.ledger, health.problems, enforcer.version)
         )
+        metrics.registry.register(ObjectGauges(engine))
         http = address and stack.enter_context(serving_http(address, metrics.registry, health))
 
         def describe() -> api.GetStatusResponse:

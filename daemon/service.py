@@ -15,15 +15,18 @@ from .calls import rpc, wait_for
 from .engine import Engine
 from .journal import Journal
 from .metrics import Metrics
+from .object_calls import ObjectCalls
+from .object_views import object_status
 from .pod_calls import PodCalls
 from .reconfiguring import Reload
 from .reload_reply import reload_reply
 from .runtime_calls import RuntimeCalls
 from .streams import StreamLimit
+from .wait_calls import WaitCalls
 from .writer import Writer
 
 
-class ResourceManager(PodCalls, RuntimeCalls, ResourceManagerServicer):
+class ResourceManager(PodCalls, WaitCalls, ObjectCalls, RuntimeCalls, ResourceManagerServicer):
     def __init__(
         self,
         engine: Engine,
@@ -46,13 +49,16 @@ class ResourceManager(PodCalls, RuntimeCalls, ResourceManagerServicer):
 
     def close_streams(self) -> None:
         self._closing = True
+        self._engine.waiting.close()
         self._wake_streams()
 
     @rpc
     def GetStatus(
         self, request: api.GetStatusRequest, context: grpc.ServicerContext
     ) -> api.GetStatusResponse:
-        status = replies.status(self._engine.ledger, self._path)
+        ledger = self._engine.ledger
+        status = replies.status(ledger, self._path)
+        status.MergeFrom(object_status(ledger, self._engine.waiting.queue))
         status.MergeFrom(self._describe())
         return status
 

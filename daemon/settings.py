@@ -4,6 +4,7 @@ Some values fit only some machines. One that does not fit is a mistake if it is 
 If it was in force before, it is the machine that has changed: corelet warns, and carries on.
 """
 
+import socket
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Protocol
@@ -14,6 +15,7 @@ from ..cpumanager.cpuset import NO_CPUS, CpuSet
 from ..cpumanager.policy import Policy, PolicyError
 from ..cpumanager.reserve import pick_reserved
 from ..host.machine import Machine
+from ..kube.affinity import HOSTNAME
 from ..kube.errors import InputError
 from ..kube.limits import MAX_PODS
 from ..kube.quantity import ZERO, Quantity
@@ -96,6 +98,10 @@ def derive_settings(config: Config, machine: Machine, before: Precedent | None =
         ),
         standalone=config.mode is Mode.STANDALONE,
         isolation=isolation,
+        node_labels={HOSTNAME: socket.gethostname().lower(), **config.node_labels},
+        quota_backstop=config.quota_backstop,
+        hard_affinity_weight=config.hard_affinity_weight,
+        ignore_preferred_of_others=config.ignore_preferred_of_others,
         requirements=tuple(required.names),
         warnings=tuple(required.warnings),
     )

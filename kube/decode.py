@@ -3,35 +3,34 @@
 To read one more field, add it to `Pod`, its level's `Shape`, `read_template` and encode.py.
 """
 
-import re
-
 from msgspec.structs import replace
 
+from .affinity import AFFINITY_ANNOTATION
+from .decode_affinity import read_terms
 from .decode_resources import container_resources, pod_level_resources, resource_list
 from .documents import read_json
-from .errors import InputError
 from .fields import Field
 from .limits import MAX_CONTAINERS
+from .names import check_label, check_name
 from .pod import ANNOTATION_PREFIX, Container, Pod, QosClass, Role, check_uid, pod_uid
 from .resources import qos_class
 from .slips import Shape, Slips
 
-_LABEL = r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?"
-_DNS_LABEL = re.compile(_LABEL)
-_DNS_SUBDOMAIN = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
+POD_FIELDS = ("containers", "initContainers", "affinity", "priorityClassName")
+"""The fields of a pod's spec that a slip of indentation puts elsewhere."""
 
 _POD = Shape(
     ("apiVersion", "kind", "metadata", "spec", "status"),
-    misplaced=("containers", "initContainers", "resources", "namespace"),
+    misplaced=(*POD_FIELDS, "resources", "namespace"),
 )
 METADATA = Shape(("name", "namespace", "uid", "labels", "annotations"))
 _SPEC = Shape(
-    ("containers", "initContainers", "overhead", "resources"),
-    misplaced=("requests", "limits", "replicas", "namespace"),
+    (*POD_FIELDS, "overhead", "resources", "priority", "activeDeadlineSeconds"),
+    misplaced=("requests", "limits", "replicas", "namespace", "podAffinity", "podAntiAffinity"),
 )
 _CONTAINER = Shape(
     ("name", "resources", "restartPolicy"),
-    misplaced=("requests", "limits", "cpu", "memory", "containers", "initContainers"),
+    misplaced=("requests", "limits", "cpu", "memory", *POD_FIELDS),
 )
 _QOS_CLASSES = {qos.value: qos for qos in QosClass}
 
@@ -45,11 +44,11 @@ def pod_from_json(text: str) -> Pod:
 
 
 def read_pod(top: Field) -> Pod:
-    slips = Slips(top)
+    slips = Slips.of(top)
     namespace, name = read_identity(top, slips)
     uid_field, status = top["metadata"]["uid"], top["status"]
     uid = uid_field.parse(check_uid) if uid_field.text() else pod_uid(namespace, name)
-    pod = read_template(top, slips)
+    pod = read_template(top, slips, expanded=slips.stored)
     return replace(
         pod,
         namespace=namespace,
@@ -71,7 +70,7 @@ def read_identity(top: Field, slips: Slips) -> tuple[str, str]:
     return namespace.parse(check_label) if namespace.text() else "default", name.parse(check_name)
 
 
-def read_template(template: Field, slips: Slips) -> Pod:
+def read_template(template: Field, slips: Slips, *, expanded: bool = False) -> Pod:
     """Read what a Pod and a workload's template share, as a pod with no identity yet."""
     metadata, spec = template["metadata"], template["spec"]
     slips.check(spec, _SPEC)
@@ -79,6 +78,10 @@ def read_template(template: Field, slips: Slips) -> Pod:
     requests, limits = pod_level_resources(spec["resources"], containers, slips)
     annotations = metadata["annotations"]
     ours = (annotations[key] for key in annotations.mapping() if key.startswith(ANNOTATION_PREFIX))
+    labels = metadata["labels"].texts()
+    terms, annotation_read = read_terms(template, labels, slips, expanded=expanded)
+    priority_class, priority = spec["priorityClassName"], spec["priority"]
+    deadline = spec["activeDeadlineSeconds"]
     pod = Pod(
         namespace="",
         name="",
@@ -88,35 +91,22 @@ def read_template(template: Field, slips: Slips) -> Pod:
         overhead=resource_list(spec["overhead"], slips),
         requests=requests,
         limits=limits,
-        labels=metadata["labels"].texts(),
-        annotations={field.name: field.text() for field in ours},
+        labels=labels,
+        annotations={
+            field.name: field.text()
+            for field in ours
+            if field.name != AFFINITY_ANNOTATION or not annotation_read
+        },
+        terms=terms,
+        priority_class=priority_class.text() and priority_class.parse(check_name),
+        priority=priority.integer(-(2**31), 2**31 - 1) if priority.given else None,
+        active_deadline=deadline.integer(1, 2**31 - 1) if deadline.given else None,
     )
     qos = qos_class(pod)
     if spec["resources"].given and not (requests or limits) and qos is not QosClass.BEST_EFFORT:
         spec["resources"].warn("even empty, this alone decides the class, which is BestEffort")
         return pod
     return replace(pod, qos=qos)
-
-
-def check_name(text: str) -> str:
-    """Return the name of a pod or a workload: a DNS subdomain."""
-    return _check(text, _DNS_SUBDOMAIN, 253, "lower-case letters, digits, dashes and dots")
-
-
-def check_label(text: str) -> str:
-    """Return the name of a namespace or a container: a DNS label."""
-    return _check(text, _DNS_LABEL, 63, "lower-case letters, digits and dashes")
-
-
-def _check(text: str, form: re.Pattern[str], longest: int, alphabet: str) -> str:
-    if not text:
-        raise InputError("a name is required")
-    if len(text) > longest or not form.fullmatch(text):
-        raise InputError(
-            f"invalid name {text[:80]!r}: expected up to {longest} {alphabet}, "
-            "starting and ending with a letter or digit"
-        )
-    return text
 
 
 def _containers(spec: Field, slips: Slips) -> tuple[Container, ...]:

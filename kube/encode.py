@@ -1,10 +1,13 @@
-"""A `Pod` as a Kubernetes Pod that reads back equal to it."""
+"""Pods and other objects in Kubernetes' own form, which reads back equal to them."""
 
 from typing import Any
 
 import msgspec
 
+from .affinity import AFFINITY_ANNOTATION, PREFERRED, REQUIRED, SIDES, Term
+from .objects import ClusterObject, Namespace, PriorityClass, ResourceQuota
 from .pod import Container, Pod, ResourceList, Role
+from .selector import Selector
 
 
 def pod_to_json(pod: Pod) -> str:
@@ -22,15 +25,83 @@ def pod_to_object(pod: Pod) -> dict[str, Any]:
             uid=pod.uid,
             labels=dict(pod.labels),
             annotations=dict(pod.annotations),
+            resourceVersion="1" if _reads_back_only_as_stored(pod) else None,
         ),
         "spec": _present(
             initContainers=[_container(c) for c in pod.containers if c.role is not Role.APP],
             containers=[_container(c) for c in pod.containers if c.role is Role.APP],
             overhead=_amounts(pod.overhead),
             resources=_resources(pod),
-        ),
+            affinity=_affinity(pod.terms),
+            priorityClassName=pod.priority_class,
+            activeDeadlineSeconds=pod.active_deadline,
+        )
+        | ({} if pod.priority is None else {"priority": pod.priority}),
         "status": _present(qosClass=pod.qos.value, phase="Succeeded" if pod.finished else None),
     }
+
+
+def object_to_json(found: ClusterObject) -> str:
+    metadata = _present(namespace=found.namespace, name=found.name)
+    body: dict[str, object] = {"apiVersion": "v1", "kind": found.key.kind, "metadata": metadata}
+    match found:
+        case ResourceQuota(hard=hard, scopes=scopes):
+            body["spec"] = {"hard": _amounts(hard), **_scopes(scopes)}
+        case PriorityClass(value=value, global_default=is_default):
+            body.update(apiVersion="scheduling.k8s.io/v1", value=value, globalDefault=is_default)
+        case Namespace(labels=labels):
+            metadata["labels"] = dict(labels)
+    return msgspec.json.encode(body).decode()
+
+
+def _scopes(scopes: Selector) -> dict[str, object]:
+    # A quota may hold two opposite scopes, but only with one in each of its two lists.
+    listed = 0
+    for place, scope in enumerate(scopes):
+        opposites = (f"Not{scope.key}", scope.key.removeprefix("Not"))
+        if any(later.key != scope.key and later.key in opposites for later in scopes[place:]):
+            listed = place + 1
+    return {
+        "scopes": [scope.key for scope in scopes[:listed]],
+        "scopeSelector": _selector(scopes[listed:], "scopeName"),
+    }
+
+
+def _reads_back_only_as_stored(pod: Pod) -> bool:
+    """In a new pod, label keys would be expanded again, and a bad annotation is an error."""
+    return AFFINITY_ANNOTATION in pod.annotations or any(
+        term.match_keys or term.mismatch_keys for term in pod.terms
+    )
+
+
+def _affinity(terms: tuple[Term, ...]) -> dict[str, dict[str, list[object]]]:
+    affinity: dict[str, dict[str, list[object]]] = {}
+    for term in terms:
+        side, body = affinity.setdefault(SIDES[term.anti], {}), _term(term)
+        if term.required:
+            side.setdefault(REQUIRED, []).append(body)
+        else:
+            side.setdefault(PREFERRED, []).append({"weight": term.weight, "podAffinityTerm": body})
+    return affinity
+
+
+def _term(term: Term) -> dict[str, object]:
+    selectors = {"labelSelector": term.selector, "namespaceSelector": term.namespace_selector}
+    return _present(
+        topologyKey=term.topology_key,
+        namespaces=list(term.namespaces),
+        matchLabelKeys=list(term.match_keys),
+        mismatchLabelKeys=list(term.mismatch_keys),
+    ) | {name: _selector(each, "key") for name, each in selectors.items() if each is not None}
+
+
+def _selector(selector: Selector, key_field: str) -> dict[str, object]:
+    return _present(
+        matchExpressions=[
+            {key_field: each.key, **_present(operator=each.operator.value, values=[*each.values])}
+            for each in selector
+        ]
+    )
 
 
 def _container(container: Container) -> dict[str, object]:

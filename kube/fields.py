@@ -105,7 +105,7 @@ class Field:
     @property
     def name(self) -> str:
         """The field's key in its mapping, checked like any other text."""
-        return Field(self._key, self._parent, self.warnings, self._key).text()
+        return self.parse_name(str)
 
     def boolean(self) -> bool:
         text = self.text()
@@ -140,6 +140,10 @@ class Field:
             return parser(text)
         except InputError as error:
             raise self.error(str(error)) from None
+
+    def parse_name(self, parser: Callable[[str], T]) -> T:
+        """Run a parser on the field's key."""
+        return Field(self._key, self._parent, self.warnings, self._key).parse(parser)
 
     def error(self, cause: str) -> InputError:
         return InputError(self._describe(cause))

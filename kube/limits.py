@@ -9,6 +9,7 @@ MAX_ALIAS_CHARACTERS: Final = 8_000_000
 MAX_CONTAINERS: Final = 1_000
 MAX_PODS: Final = 10_000
 """On one node."""
+MAX_TERMS: Final = 1_000
 MAX_REPLICAS: Final = 10_000
 MAX_OBJECTS: Final = 100_000
 """Of one manifest, with its workloads expanded."""

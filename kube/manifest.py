@@ -10,16 +10,19 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
-from .decode import METADATA, check_name, read_identity, read_pod, read_template
+from .decode import METADATA, POD_FIELDS, read_identity, read_pod, read_template
+from .decode_objects import READERS, read_namespace, read_priority_class, read_quota
 from .documents import read_documents
 from .fields import Field, near_miss
 from .limits import MAX_OBJECTS, MAX_REPLICAS
+from .names import check_name
+from .objects import ClusterObject
 from .pod import Pod, pod_uid
 from .slips import Shape, Slips
 
-Object: TypeAlias = Pod
+Object: TypeAlias = Pod | ClusterObject
 
-_POD_FIELDS = ("containers", "initContainers", "resources")
+_POD_FIELDS = (*POD_FIELDS, "resources")
 _TEMPLATE = Shape(("metadata", "spec"), misplaced=(*_POD_FIELDS, "replicas"))
 _TOP = Shape(("apiVersion", "kind", "metadata", "spec", "items"), misplaced=("replicas",))
 
@@ -46,7 +49,7 @@ def read_manifest(data: bytes, source: str) -> Manifest:
 
 def _workload(top: Field, *, count: str | None, job: bool = False) -> Iterator[Pod]:
     """Expand a workload. `count` is the field that says how many of its pods run at once."""
-    slips = Slips(top)
+    slips = Slips.of(top)
     namespace, name = read_identity(top, slips)
     spec = top["spec"]
     if job:
@@ -84,6 +87,9 @@ _KINDS = {
     "DaemonSet": _Kind(partial(_workload, count=None)),
     "Job": _Kind(partial(_workload, count="parallelism")),
     "CronJob": _Kind(partial(_workload, count="parallelism", job=True)),
+    "ResourceQuota": _Kind(lambda top: [read_quota(top)]),
+    "PriorityClass": _Kind(lambda top: [read_priority_class(top)], "scheduling.k8s.io"),
+    "Namespace": _Kind(lambda top: [read_namespace(top)]),
 }
 
 
@@ -101,13 +107,13 @@ def _objects(top: Field, listed_kind: str = "", listed_version: str = "") -> Ite
     version = top["apiVersion"].text() or listed_version
     group = version.partition("/")[0] if "." in version else ""
     if not kind:
-        Slips(top).check(top, _TOP)
+        Slips.of(top).check(top, _TOP)
         raise top["kind"].error("required, such as Pod or Deployment")
     if kind == "List" or (kind.endswith("List") and kind.removesuffix("List") in _KINDS):
-        Slips(top).check(top, _TOP)
+        Slips.of(top).check(top, _TOP)
         for item in top["items"].elements():
             yield from _objects(item, kind.removesuffix("List"), version)
-    elif kind in _KINDS and _KINDS[kind].group == group:
+    elif kind in _KINDS and group in ("", _KINDS[kind].group):
         yield from _KINDS[kind].read(top)
     else:
         _skip(top, kind, group)
@@ -117,12 +123,15 @@ def _skip(top: Field, kind: str, group: str) -> None:
     """Pass over another kind, silently unless the user would expect it to count."""
     if not (kind.isascii() and kind.replace("-", "").isalnum()):
         raise top["kind"].error(f"invalid kind {kind[:80]!r}: expected ASCII letters and digits")
-    names = (*(name for name, known in _KINDS.items() if known.group == group), "List")
-    if not group and not kind.endswith("List") and (meant := near_miss(kind, names)):
+    names = (*(name for name, known in _KINDS.items() if group in ("", known.group)), "List")
+    ours = any(known.group == group for known in _KINDS.values())
+    if ours and not kind.endswith("List") and (meant := near_miss(kind, names)):
         raise top["kind"].error(f"unknown kind {kind!r}; did you mean {meant}?")
     spec = top["spec"].value
     if kind == "LimitRange":
         top["kind"].warn("skipped: corelet does not apply a LimitRange's defaults")
+    elif kind in READERS:
+        top["kind"].warn(f"skipped: this {kind} is a custom resource, not that of Kubernetes")
     elif kind in _KINDS or (isinstance(spec, dict) and _has_containers(spec)):
         top["kind"].warn(f"skipped: corelet does not know which pods {kind[:80]!r} would make")
 

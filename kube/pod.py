@@ -8,6 +8,7 @@ from typing import Final
 
 import msgspec
 
+from .affinity import Term
 from .errors import InputError
 from .quantity import Quantity
 
@@ -54,6 +55,12 @@ class Pod(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     limits: ResourceList = {}
     labels: Mapping[str, str] = {}
     annotations: Mapping[str, str] = {}
+    terms: tuple[Term, ...] = ()
+    """From the spec and from the affinity annotation, which is kept only if it is unreadable."""
+    priority_class: str = ""
+    priority: int | None = None
+    """An API server sets it, from the class."""
+    active_deadline: int | None = None
     finished: bool = False
     """The phase is Succeeded or Failed."""
 

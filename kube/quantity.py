@@ -85,6 +85,10 @@ class Quantity:
         """Return the amount as a pod holds it: rounded up to 0.001, and at most 2^63-1."""
         return Quantity(min(self.milli * _MILLI, _MAX_NANOS), self._family)
 
+    def reread(self) -> "Quantity":
+        """Return the amount as its own text reads: without a binary suffix, it turns decimal."""
+        return self if self._family is _Family.DECIMAL else Quantity.parse(str(self))
+
     def __str__(self) -> str:
         if not self._nanos:
             return "0"

@@ -82,6 +82,12 @@ def hugepage_size(resource: str) -> int | None:
     return Quantity.parse(resource.removeprefix(HUGEPAGES_PREFIX)).value
 
 
+def is_extended(resource: str) -> bool:
+    """Tell whether a name is one such as example.com/gpu."""
+    native = "/" not in resource or "kubernetes.io/" in resource
+    return not native and not resource.startswith("requests.")
+
+
 def _add(total: dict[str, Quantity], amounts: ResourceList) -> None:
     for name, amount in amounts.items():
         total[name] = total[name] + amount if name in total else amount

@@ -20,6 +20,10 @@ _HOMES = {
     "memory": "under resources.requests or resources.limits",
     "containers": "in the pod's spec",
     "initContainers": "in the pod's spec",
+    "affinity": "in the pod's spec",
+    "priorityClassName": "in the pod's spec",
+    "podAffinity": "under affinity",
+    "podAntiAffinity": "under affinity",
     "replicas": "in a workload's spec",
     "namespace": "under metadata",
 }
@@ -32,11 +36,15 @@ class Slips:
     newer than corelet, so there a slip is only a warning.
     """
 
-    def __init__(self, top: Field) -> None:
-        self._stored = top["metadata"]["resourceVersion"].value not in (None, "")
+    def __init__(self, *, stored: bool) -> None:
+        self.stored = stored
+
+    @classmethod
+    def of(cls, top: Field) -> "Slips":
+        return cls(stored=top["metadata"]["resourceVersion"].value not in (None, ""))
 
     def report(self, field: Field, cause: str) -> None:
-        if not self._stored:
+        if not self.stored:
             raise field.error(cause)
         field.warn(cause)
 
@@ -49,6 +57,14 @@ class Slips:
                 self.misplaced(field[key])
             elif meant := near_miss(key, shape.read):
                 self.report(field[key], f"unknown field; did you mean {meant}?")
+
+    def only(self, field: Field, known: tuple[str, ...]) -> None:
+        """Look over a mapping that has no other keys than these."""
+        for key in field.mapping():
+            if key not in known:
+                meant = near_miss(key, known)
+                advice = f"did you mean {meant}?" if meant else f"expected {', '.join(known)}"
+                self.report(field[key], f"unknown field; {advice}")
 
     def misplaced(self, field: Field) -> None:
         self.report(field, f"this belongs {_HOMES[field.name]}; check the indentation")

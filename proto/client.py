@@ -83,9 +83,37 @@ class Client:
         owner: api.Process | None = None,
     ) -> api.AdmitPodResponse:
         """Admit or update a Kubernetes Pod, given as JSON text or as a mapping."""
-        text = pod if isinstance(pod, str) else json.dumps(pod)
-        request = api.AdmitPodRequest(pod_json=text, hints=hints, owner=owner)
+        request = api.AdmitPodRequest(pod_json=_text(pod), hints=hints, owner=owner)
         return self._call(self._stub.AdmitPod, request)
+
+    def await_pod(
+        self,
+        pod: str | Mapping[str, Any],
+        seconds: float,
+        *,
+        hints: Iterable[api.TopologyHints] = (),
+        owner: api.Process | None = None,
+    ) -> Iterator[api.AwaitPodResponse]:
+        """Admit a pod as soon as can be: `*_, last = client.await_pod(pod, 30)`.
+
+        A reply with `waiting` set comes first if it has to wait. Closing the iterator gives up.
+        """
+        admission = api.AdmitPodRequest(pod_json=_text(pod), hints=hints, owner=owner)
+        request = api.AwaitPodRequest(admission=admission, timeout_seconds=seconds)
+        return self._stream(self._stub.AwaitPod, request, seconds + self._timeout)
+
+    def apply_object(self, found: str | Mapping[str, Any]) -> None:
+        """Put a ResourceQuota, a PriorityClass or a Namespace in force."""
+        self._call(self._stub.ApplyObject, api.ApplyObjectRequest(object_json=_text(found)))
+
+    def delete_object(self, kind: str, name: str, *, namespace: str = "default") -> bool:
+        """Remove such an object, and tell whether it was there."""
+        request = api.DeleteObjectRequest(kind=kind, namespace=namespace, name=name)
+        return self._call(self._stub.DeleteObject, request).deleted
+
+    def replace_objects(self, objects: Iterable[str | Mapping[str, Any]]) -> None:
+        request = api.ReplaceObjectsRequest(objects_json=map(_text, objects))
+        self._call(self._stub.ReplaceObjects, request)
 
     def remove_pod(self, uid: str) -> api.RemovePodResponse:
         return self._call(self._stub.RemovePod, api.RemovePodRequest(pod_uid=uid))
@@ -99,13 +127,7 @@ class Client:
 
     def watch_pods(self) -> Iterator[api.WatchPodsResponse]:
         """Yield every pod, then each change, until the iterator or the client is closed."""
-        stream = self._stub.WatchPods(api.WatchPodsRequest())
-        try:
-            yield from stream
-        except grpc.RpcError as error:
-            raise self._translate(error) from None
-        finally:
-            stream.cancel()
+        return self._stream(self._stub.WatchPods, api.WatchPodsRequest(), None)
 
     def status(self) -> api.GetStatusResponse:
         return self._call(self._stub.GetStatus, api.GetStatusRequest())
@@ -164,6 +186,20 @@ class Client:
         except grpc.RpcError as error:
             raise self._translate(error) from None
 
+    def _stream(
+        self,
+        method: "grpc.UnaryStreamMultiCallable[_Request, _Response]",
+        request: _Request,
+        timeout: float | None,
+    ) -> Iterator[_Response]:
+        stream = method(request, timeout=timeout)
+        try:
+            yield from stream
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+        finally:
+            stream.cancel()
+
     def _translate(self, error: grpc.RpcError) -> CoreletError:
         kind = _ERRORS.get(error.code(), CoreletError)
         message = error.details() or error.code().name
@@ -172,3 +208,7 @@ class Client:
             cause = message.rpartition(": ")[2]
             message = f"cannot reach the daemon at {self._socket}: {cause}"
         return kind(error.code(), message)
+
+
+def _text(document: str | Mapping[str, Any]) -> str:
+    return document if isinstance(document, str) else json.dumps(document)

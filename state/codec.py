@@ -5,11 +5,13 @@ from typing import Any, Final, cast
 import msgspec
 from fnv_hash_fast import fnv1a_32
 
+from ..admission.cluster import Cluster
 from ..admission.entry import Entry
 from ..admission.ledger import Ledger
 from ..cpumanager.cpuset import NO_CPUS, CpuSet
-from ..kube.decode import check_label
 from ..kube.errors import InputError
+from ..kube.names import check_label
+from ..kube.objects import ClusterObject
 from ..kube.pod import Container, Pod, check_uid
 from ..kube.quantity import Quantity
 from ..kube.resources import hugepage_size
@@ -43,6 +45,7 @@ class Saved(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pool: CpuSet = NO_CPUS
     site: Site | None = None
     entries: tuple[Entry, ...] = ()
+    objects: tuple[ClusterObject, ...] = ()
     partial: bool = False
     """It was salvaged and may lack the last change, so the live cgroups know better."""
 
@@ -70,6 +73,8 @@ class Encoder:
     def __init__(self, boot_id: str) -> None:
         self._boot_id = boot_id
         self._encoded: dict[str, tuple[Entry, msgspec.Raw, dict[str, str]]] = {}
+        self._cluster = Cluster()
+        self._objects: tuple[msgspec.Raw, ...] = ()
 
     def encode(self, ledger: Ledger, site: Site | None = None) -> bytes:
         self._encoded = {
@@ -78,6 +83,9 @@ class Encoder:
             else self._one(entry)
             for uid, entry in ledger.entries.items()
         }
+        if ledger.cluster is not self._cluster:
+            self._cluster, objects = ledger.cluster, ledger.cluster.objects.values()
+            self._objects = tuple(msgspec.Raw(_JSON.encode(each)) for each in objects)
         saved = Saved(
             boot_id=self._boot_id,
             policy=ledger.settings.policy.name,
@@ -86,6 +94,7 @@ class Encoder:
             pool=ledger.kubelet_pool,
             site=site,
             entries=cast("tuple[Entry]", [raw for _, raw, _ in self._encoded.values()]),
+            objects=cast("tuple[ClusterObject]", self._objects),
         )
         return _file(saved, {uid: cpus for uid, (_, _, cpus) in self._encoded.items() if cpus})
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from ..admission.entry import Entry, Origin
 from ..cpumanager.cpuset import CpuSet
-from ..kube.decode import check_label
 from ..kube.errors import InputError
+from ..kube.names import check_label
 from ..kube.pod import Container, Pod, QosClass, check_uid
 from ..kube.quantity import Quantity
 from .checkpoint import Checkpoint

@@ -44,6 +44,11 @@ class ResourceManagerStub:
                 request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AdmitPodRequest.SerializeToString,
                 response_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AdmitPodResponse.FromString,
                 _registered_method=True)
+        self.AwaitPod = channel.unary_stream(
+                '/corelet.v1.ResourceManager/AwaitPod',
+                request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AwaitPodRequest.SerializeToString,
+                response_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AwaitPodResponse.FromString,
+                _registered_method=True)
         self.RemovePod = channel.unary_unary(
                 '/corelet.v1.ResourceManager/RemovePod',
                 request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.RemovePodRequest.SerializeToString,
@@ -73,6 +78,21 @@ class ResourceManagerStub:
                 '/corelet.v1.ResourceManager/Reload',
                 request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadRequest.SerializeToString,
                 response_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadResponse.FromString,
+                _registered_method=True)
+        self.ApplyObject = channel.unary_unary(
+                '/corelet.v1.ResourceManager/ApplyObject',
+                request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ApplyObjectRequest.SerializeToString,
+                response_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ApplyObjectResponse.FromString,
+                _registered_method=True)
+        self.DeleteObject = channel.unary_unary(
+                '/corelet.v1.ResourceManager/DeleteObject',
+                request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.DeleteObjectRequest.SerializeToString,
+                response_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.DeleteObjectResponse.FromString,
+                _registered_method=True)
+        self.ReplaceObjects = channel.unary_unary(
+                '/corelet.v1.ResourceManager/ReplaceObjects',
+                request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReplaceObjectsRequest.SerializeToString,
+                response_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReplaceObjectsResponse.FromString,
                 _registered_method=True)
         self.StartSandbox = channel.unary_unary(
                 '/corelet.v1.ResourceManager/StartSandbox',
@@ -131,6 +151,14 @@ class ResourceManagerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AwaitPod(self, request, context):
+        """As AdmitPod, but a refused pod waits, and is tried again after each change that could help it.
+        Higher priority goes first, then earlier arrival. Cancelling the call ends the wait.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RemovePod(self, request, context):
         """Ends a pod's processes, removes its cgroups and frees its CPUs.
         """
@@ -167,6 +195,27 @@ class ResourceManagerServicer:
 
     def Reload(self, request, context):
         """Reads the configuration files again. Invalid ones are INVALID_ARGUMENT, and change nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ApplyObject(self, request, context):
+        """Puts a ResourceQuota, a PriorityClass or a Namespace in force. No running pod is affected.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteObject(self, request, context):
+        """Removes one such object, and nothing else.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplaceObjects(self, request, context):
+        """Puts these objects in force, and removes all others, in one step.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -237,6 +286,11 @@ def add_ResourceManagerServicer_to_server(servicer, server):
                     request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AdmitPodRequest.FromString,
                     response_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AdmitPodResponse.SerializeToString,
             ),
+            'AwaitPod': grpc.unary_stream_rpc_method_handler(
+                    servicer.AwaitPod,
+                    request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AwaitPodRequest.FromString,
+                    response_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AwaitPodResponse.SerializeToString,
+            ),
             'RemovePod': grpc.unary_unary_rpc_method_handler(
                     servicer.RemovePod,
                     request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.RemovePodRequest.FromString,
@@ -266,6 +320,21 @@ def add_ResourceManagerServicer_to_server(servicer, server):
                     servicer.Reload,
                     request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadRequest.FromString,
                     response_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadResponse.SerializeToString,
+            ),
+            'ApplyObject': grpc.unary_unary_rpc_method_handler(
+                    servicer.ApplyObject,
+                    request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ApplyObjectRequest.FromString,
+                    response_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ApplyObjectResponse.SerializeToString,
+            ),
+            'DeleteObject': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteObject,
+                    request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.DeleteObjectRequest.FromString,
+                    response_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.DeleteObjectResponse.SerializeToString,
+            ),
+            'ReplaceObjects': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReplaceObjects,
+                    request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReplaceObjectsRequest.FromString,
+                    response_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReplaceObjectsResponse.SerializeToString,
             ),
             'StartSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.StartSandbox,
@@ -340,6 +409,33 @@ class ResourceManager:
             '/corelet.v1.ResourceManager/AdmitPod',
             corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AdmitPodRequest.SerializeToString,
             corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AdmitPodResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AwaitPod(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/corelet.v1.ResourceManager/AwaitPod',
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AwaitPodRequest.SerializeToString,
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.AwaitPodResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -502,6 +598,87 @@ class ResourceManager:
             '/corelet.v1.ResourceManager/Reload',
             corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadRequest.SerializeToString,
             corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ApplyObject(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/corelet.v1.ResourceManager/ApplyObject',
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ApplyObjectRequest.SerializeToString,
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ApplyObjectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteObject(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/corelet.v1.ResourceManager/DeleteObject',
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.DeleteObjectRequest.SerializeToString,
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.DeleteObjectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplaceObjects(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/corelet.v1.ResourceManager/ReplaceObjects',
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReplaceObjectsRequest.SerializeToString,
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ReplaceObjectsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,10 @@ class ResourceManagerStub:
     def __new__(cls, channel: _aio.Channel) -> ResourceManagerAsyncStub: ...
     AdmitPod: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.AdmitPodRequest, _resource_manager_pb2.AdmitPodResponse]
     """Admits a pod, or updates the one with its UID. A pod that has finished is released."""
+    AwaitPod: _grpc.UnaryStreamMultiCallable[_resource_manager_pb2.AwaitPodRequest, _resource_manager_pb2.AwaitPodResponse]
+    """As AdmitPod, but a refused pod waits, and is tried again after each change that could help it.
+    Higher priority goes first, then earlier arrival. Cancelling the call ends the wait.
+    """
     RemovePod: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.RemovePodRequest, _resource_manager_pb2.RemovePodResponse]
     """Ends a pod's processes, removes its cgroups and frees its CPUs."""
     GetPod: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.GetPodRequest, _resource_manager_pb2.GetPodResponse]
@@ -51,6 +55,12 @@ class ResourceManagerStub:
     """Returns the node and its pods as of one instant."""
     Reload: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.ReloadRequest, _resource_manager_pb2.ReloadResponse]
     """Reads the configuration files again. Invalid ones are INVALID_ARGUMENT, and change nothing."""
+    ApplyObject: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.ApplyObjectRequest, _resource_manager_pb2.ApplyObjectResponse]
+    """Puts a ResourceQuota, a PriorityClass or a Namespace in force. No running pod is affected."""
+    DeleteObject: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.DeleteObjectRequest, _resource_manager_pb2.DeleteObjectResponse]
+    """Removes one such object, and nothing else."""
+    ReplaceObjects: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.ReplaceObjectsRequest, _resource_manager_pb2.ReplaceObjectsResponse]
+    """Puts these objects in force, and removes all others, in one step."""
     StartSandbox: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.StartSandboxRequest, _resource_manager_pb2.StartSandboxResponse]
     """Admits the pod of a sandbox, or wakes it if it is dormant."""
     StopSandbox: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.StopSandboxRequest, _resource_manager_pb2.StopSandboxResponse]
@@ -82,6 +92,10 @@ class ResourceManagerAsyncStub(ResourceManagerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     AdmitPod: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.AdmitPodRequest, _resource_manager_pb2.AdmitPodResponse]  # type: ignore[assignment]
     """Admits a pod, or updates the one with its UID. A pod that has finished is released."""
+    AwaitPod: _aio.UnaryStreamMultiCallable[_resource_manager_pb2.AwaitPodRequest, _resource_manager_pb2.AwaitPodResponse]  # type: ignore[assignment]
+    """As AdmitPod, but a refused pod waits, and is tried again after each change that could help it.
+    Higher priority goes first, then earlier arrival. Cancelling the call ends the wait.
+    """
     RemovePod: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.RemovePodRequest, _resource_manager_pb2.RemovePodResponse]  # type: ignore[assignment]
     """Ends a pod's processes, removes its cgroups and frees its CPUs."""
     GetPod: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.GetPodRequest, _resource_manager_pb2.GetPodResponse]  # type: ignore[assignment]
@@ -93,6 +107,12 @@ class ResourceManagerAsyncStub(ResourceManagerStub):
     """Returns the node and its pods as of one instant."""
     Reload: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.ReloadRequest, _resource_manager_pb2.ReloadResponse]  # type: ignore[assignment]
     """Reads the configuration files again. Invalid ones are INVALID_ARGUMENT, and change nothing."""
+    ApplyObject: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.ApplyObjectRequest, _resource_manager_pb2.ApplyObjectResponse]  # type: ignore[assignment]
+    """Puts a ResourceQuota, a PriorityClass or a Namespace in force. No running pod is affected."""
+    DeleteObject: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.DeleteObjectRequest, _resource_manager_pb2.DeleteObjectResponse]  # type: ignore[assignment]
+    """Removes one such object, and nothing else."""
+    ReplaceObjects: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.ReplaceObjectsRequest, _resource_manager_pb2.ReplaceObjectsResponse]  # type: ignore[assignment]
+    """Puts these objects in force, and removes all others, in one step."""
     StartSandbox: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.StartSandboxRequest, _resource_manager_pb2.StartSandboxResponse]  # type: ignore[assignment]
     """Admits the pod of a sandbox, or wakes it if it is dormant."""
     StopSandbox: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.StopSandboxRequest, _resource_manager_pb2.StopSandboxResponse]  # type: ignore[assignment]
@@ -127,6 +147,16 @@ class ResourceManagerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_resource_manager_pb2.AdmitPodResponse, _abc.Awaitable[_resource_manager_pb2.AdmitPodResponse]]:
         """Admits a pod, or updates the one with its UID. A pod that has finished is released."""
+
+    @_abc_1.abstractmethod
+    def AwaitPod(
+        self,
+        request: _resource_manager_pb2.AwaitPodRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_resource_manager_pb2.AwaitPodResponse], _abc.AsyncIterator[_resource_manager_pb2.AwaitPodResponse]]:
+        """As AdmitPod, but a refused pod waits, and is tried again after each change that could help it.
+        Higher priority goes first, then earlier arrival. Cancelling the call ends the wait.
+        """
 
     @_abc_1.abstractmethod
     def RemovePod(
@@ -174,6 +204,30 @@ class ResourceManagerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_resource_manager_pb2.ReloadResponse, _abc.Awaitable[_resource_manager_pb2.ReloadResponse]]:
         """Reads the configuration files again. Invalid ones are INVALID_ARGUMENT, and change nothing."""
+
+    @_abc_1.abstractmethod
+    def ApplyObject(
+        self,
+        request: _resource_manager_pb2.ApplyObjectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_resource_manager_pb2.ApplyObjectResponse, _abc.Awaitable[_resource_manager_pb2.ApplyObjectResponse]]:
+        """Puts a ResourceQuota, a PriorityClass or a Namespace in force. No running pod is affected."""
+
+    @_abc_1.abstractmethod
+    def DeleteObject(
+        self,
+        request: _resource_manager_pb2.DeleteObjectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_resource_manager_pb2.DeleteObjectResponse, _abc.Awaitable[_resource_manager_pb2.DeleteObjectResponse]]:
+        """Removes one such object, and nothing else."""
+
+    @_abc_1.abstractmethod
+    def ReplaceObjects(
+        self,
+        request: _resource_manager_pb2.ReplaceObjectsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_resource_manager_pb2.ReplaceObjectsResponse, _abc.Awaitable[_resource_manager_pb2.ReplaceObjectsResponse]]:
+        """Puts these objects in force, and removes all others, in one step."""
 
     @_abc_1.abstractmethod
     def StartSandbox(

@@ -89,7 +89,7 @@ class Node(RuleBasedStateMachine):
     @rule()
     def restart(self):
         saved = decode(self.encoder.encode(self.ledger))
-        restored = restore(self.ledger.settings, saved.entries)
+        restored = restore(self.ledger.settings, saved.entries, saved.objects)
         assert (restored.entries, restored.usage) == (self.ledger.entries, self.ledger.usage)
         self.ledger = restored
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import given
 
+from corelet.kube.affinity import Term
 from corelet.kube.decode import pod_from_json
 from corelet.kube.encode import pod_to_json
 from corelet.kube.errors import InputError
@@ -48,6 +49,10 @@ def test_every_field_survives_a_round_trip():
         limits={"cpu": 4},
         labels={"a": "1.10"},
         annotations={"corelet/x": "é\n"},
+        terms=(Term("zone", selector=()),),
+        priority_class="high",
+        priority=-1,
+        active_deadline=60,
         finished=True,
     )
     assert all(getattr(built, name) for name in built.__struct_fields__)

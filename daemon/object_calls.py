@@ -1,0 +1,42 @@
+"""The calls about quotas, priority classes and namespaces."""
+
+from functools import partial
+
+import grpc
+
+from ..admission.ledger import Ledger
+from ..admission.rules import apply_object, delete_object, replace_objects
+from ..kube.decode_objects import object_from_json, object_key
+from ..proto.v1 import resource_manager_pb2 as api
+from .calls import Calls, rpc
+
+
+class ObjectCalls(Calls):
+    @rpc
+    def ApplyObject(
+        self, request: api.ApplyObjectRequest, context: grpc.ServicerContext
+    ) -> api.ApplyObjectResponse:
+        self._change(context, partial(apply_object, found=object_from_json(request.object_json)))
+        return api.ApplyObjectResponse()
+
+    @rpc
+    def DeleteObject(
+        self, request: api.DeleteObjectRequest, context: grpc.ServicerContext
+    ) -> api.DeleteObjectResponse:
+        key = object_key(request.kind, request.namespace, request.name)
+        reply = api.DeleteObjectResponse()
+
+        def change(ledger: Ledger) -> Ledger:
+            reply.deleted = key in ledger.cluster.objects
+            return delete_object(ledger, key)
+
+        self._change(context, change)
+        return reply
+
+    @rpc
+    def ReplaceObjects(
+        self, request: api.ReplaceObjectsRequest, context: grpc.ServicerContext
+    ) -> api.ReplaceObjectsResponse:
+        objects = [object_from_json(text) for text in request.objects_json]
+        self._change(context, partial(replace_objects, objects=objects))
+        return api.ReplaceObjectsResponse()

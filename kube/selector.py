@@ -1,0 +1,41 @@
+"""Label selectors. A quota's scope selector has the same operators."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import TypeAlias
+
+import msgspec
+
+
+class Operator(StrEnum):
+    IN = "In"
+    NOT_IN = "NotIn"
+    EXISTS = "Exists"
+    DOES_NOT_EXIST = "DoesNotExist"
+
+    @property
+    def takes_values(self) -> bool:
+        return self is Operator.IN or self is Operator.NOT_IN
+
+    @property
+    def negated(self) -> bool:
+        return self is Operator.NOT_IN or self is Operator.DOES_NOT_EXIST
+
+
+class Requirement(msgspec.Struct, frozen=True, array_like=True):
+    key: str
+    operator: Operator
+    values: tuple[str, ...] = ()
+
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        found = value in self.values if self.operator.takes_values else value is not None
+        return found != self.operator.negated
+
+
+Selector: TypeAlias = tuple[Requirement, ...]
+"""All must hold, so the empty selector matches everything."""
+
+
+def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
+    return all(requirement.holds(labels) for requirement in selector)
