@@ -1,6 +1,7 @@
 """The Kubernetes API server: a watch of this node's pods, and Events. Nothing depends on it."""
 
 import asyncio
+import contextlib
 import hashlib
 import random
 import time
@@ -42,18 +43,22 @@ class ApiServer:
         self._node_name = node_name
         self._pods: dict[str, Pod] = {}
         self._state = asyncio.Condition()
+        self._doubted = asyncio.Event()
         self._tried = False
         self._watching = False
         self._events: asyncio.Queue[Any] = asyncio.Queue(maxsize=100)
         self._warned: dict[tuple[str, str], float] = {}
         self._outage = Outage("the API server", kubeconfig or "service account")
 
-    async def find(self, uid: str, *, wait: bool) -> Pod | None:
-        """Return a pod. With `wait`, expect it for as long as the watch is up: set a timeout."""
-        async with self._state:
-            await self._state.wait_for(
-                lambda: uid in self._pods or (self._tried and not (wait and self._watching))
-            )
+    async def find(self, uid: str, deadline: float, *, expected: bool) -> Pod | None:
+        """Return a pod. One that is `expected` is waited for, unless the watch is down."""
+        try:
+            async with asyncio.timeout_at(deadline), self._state:
+                await self._state.wait_for(
+                    lambda: uid in self._pods or (self._tried and not (expected and self._watching))
+                )
+        except TimeoutError:
+            self._doubted.set()  # The kubelet has heard of the pod, so this watch may be dead.
         return self._pods.get(uid)
 
     def warn(self, sandbox: api.Sandbox, reason: str, message: str) -> None:
@@ -65,7 +70,7 @@ class ApiServer:
             self._events.put_nowait(self._event(sandbox, reason, message))
 
     async def run(self, on_listed: Callable[[], None]) -> NoReturn:
-        pause = _FIRST_PAUSE
+        pause = 0.0
         while True:
             began = time.monotonic()
             try:
@@ -74,23 +79,24 @@ class ApiServer:
             except* Exception as errors:
                 if errors.split(_is_routine)[1] is not None:
                     self._outage.failed(errors)
-            await self._announce(watching=False)
-            healthy = time.monotonic() - began > _LONGEST_PAUSE
-            pause = _FIRST_PAUSE if healthy else min(pause * 2, _LONGEST_PAUSE)
+                    await self._announce(watching=False)
+            lasted = time.monotonic() - began >= _LONGEST_PAUSE
+            pause = 0.0 if lasted else min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
             # Every node loses the API server at the same moment; they must not return together.
             await asyncio.sleep(pause * random.uniform(0.5, 1))
 
     async def _connect(self, on_listed: Callable[[], None]) -> None:
         async with await asyncio.to_thread(self._client) as client, asyncio.TaskGroup() as tasks:
-            posting = tasks.create_task(self._post_events(client))
-            lifetime = asyncio.timeout(_RELIST_SECONDS * random.uniform(0.5, 1))
-            try:
-                async with lifetime:
-                    await self._watch(client, on_listed)
-            except TimeoutError:
-                if not lifetime.expired():
-                    raise
-            posting.cancel()
+            work = [
+                tasks.create_task(self._watch(client, on_listed)),
+                tasks.create_task(self._post_events(client)),
+            ]
+            await asyncio.sleep(_LONGEST_PAUSE)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RELIST_SECONDS * random.uniform(0.5, 1)):
+                    await self._doubted.wait()
+            for task in work:
+                task.cancel()
 
     def _client(self) -> AsyncClient:
         if self._kubeconfig is None:
@@ -106,6 +112,7 @@ class ApiServer:
         fields: dict[str, Any] = {"spec.nodeName": self._node_name}
         listing = client.list(_Pod, namespace="*", fields=fields)
         self._pods = {pod.uid: pod async for item in listing if (pod := _reduce(item))}
+        self._doubted.clear()
         self._outage.over()
         await self._announce(watching=True)
         on_listed()

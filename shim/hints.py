@@ -5,34 +5,36 @@ from collections import defaultdict
 from pathlib import Path
 
 import grpc
-import structlog
 from google.protobuf.message import DecodeError
 
 from ..proto.podresources import SERVICE
 from ..proto.podresources import pod_resources_pb2 as kubelet
 from ..proto.v1 import resource_manager_pb2 as api
 from .channels import open_channel, unary
-from .errors import cause_of
-
-log = structlog.get_logger()
+from .errors import Outage
 
 
-async def read_hints(socket: str, deadline: float) -> dict[str, list[api.TopologyHints]]:
-    """Return hints by "namespace/name", or none at all if the kubelet does not answer in time."""
-    if not socket:
-        return {}
-    try:
-        async with asyncio.timeout_at(deadline), open_channel(Path(socket)) as channel:
-            # Get would be cheaper, but needs a feature gate before Kubernetes 1.34.
-            data = await unary(channel, f"/{SERVICE}/List")(b"")
-        reply = kubelet.ListPodResourcesResponse.FromString(data)
-    except (grpc.aio.AioRpcError, TimeoutError, DecodeError) as error:
-        log.info("no device or memory hints from the kubelet", socket=socket, cause=cause_of(error))
-        return {}
-    return {
-        f"{pod.namespace}/{pod.name}": [hint for each in pod.containers for hint in _hints(each)]
-        for pod in reply.pod_resources
-    }
+class Hints:
+    def __init__(self) -> None:
+        self._outage = Outage("the kubelet's PodResources API", "corelet.kubeletPodResourcesSocket")
+
+    async def read(self, socket: str, deadline: float) -> dict[str, list[api.TopologyHints]]:
+        """Return hints by "namespace/name", or none if the kubelet does not answer in time."""
+        if not socket:
+            return {}
+        try:
+            async with asyncio.timeout_at(deadline), open_channel(Path(socket)) as channel:
+                # Get would be cheaper, but needs a feature gate before Kubernetes 1.34.
+                data = await unary(channel, f"/{SERVICE}/List")(b"")
+            pods = kubelet.ListPodResourcesResponse.FromString(data).pod_resources
+        except (grpc.aio.AioRpcError, TimeoutError, DecodeError) as error:
+            self._outage.failed(error)
+            return {}
+        self._outage.over()
+        return {
+            f"{pod.namespace}/{pod.name}": [hint for c in pod.containers for hint in _hints(c)]
+            for pod in pods
+        }
 
 
 def _hints(container: kubelet.ContainerResources) -> list[api.TopologyHints]:

@@ -61,11 +61,9 @@ class Link:
     async def turn(self, deadline: float) -> AsyncIterator["Daemon"]:
         """Lend the daemon for a call, or raise DaemonAwayError and make up for the call later."""
         try:
-            if not self._in_step or self._daemon is None:
-                raise ConnectionError(f"it is not ready at {self._socket}")
-            daemon = self._daemon
+            self._ready_daemon()  # Do not queue behind a first synchronisation that may hang.
             async with asyncio.timeout_at(deadline), self._turn:
-                yield daemon
+                yield self._ready_daemon()
         except (ConnectionError, TimeoutError, grpc.aio.AioRpcError) as error:
             self.resynchronize()
             late = isinstance(error, TimeoutError)
@@ -90,12 +88,21 @@ class Link:
                 # A new channel each time, so that no back-off delays the attempt.
                 async with open_channel(self._socket) as channel:
                     self._daemon = ResourceManagerStub(channel)
-                    await self._stay_in_step(self._daemon, synchronize)
+                    try:
+                        await self._stay_in_step(self._daemon, synchronize)
+                    finally:
+                        self._daemon, self._in_step = None, False
+                        # Closing the channel would cancel the task of a call that is under way.
+                        async with self._turn:
+                            pass
             except* (grpc.aio.AioRpcError, ConnectionError, TimeoutError) as errors:
                 self._outage.failed(errors)
-            finally:
-                self._daemon, self._in_step = None, False
             await self._rest(_RETRY_SECONDS)
+
+    def _ready_daemon(self) -> "Daemon":
+        if self._daemon is None or not self._in_step:
+            raise ConnectionError(f"it is not ready at {self._socket}")
+        return self._daemon
 
     async def _stay_in_step(
         self, daemon: "Daemon", synchronize: Callable[[], Awaitable[None]]

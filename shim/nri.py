@@ -148,6 +148,8 @@ class Plugin:
     async def _event(self, event: int, request: nri.EventRequest) -> Message:
         core, deadline = self._core, _now() + self._patience
         sandbox, container_id = _sandbox(request.pod), request.container.id
+        if sandbox and event in (nri.EVENT_POST_START_CONTAINER, nri.EVENT_UPDATE_CONTAINER):
+            self._adopt_if_missed(sandbox, request.container)
         match event:
             case nri.EVENT_RUN_POD_SANDBOX if sandbox:
                 await core.start_sandbox(sandbox, deadline)
@@ -167,6 +169,13 @@ class Plugin:
             case nri.EVENT_STOP_CONTAINER | nri.EVENT_REMOVE_CONTAINER:
                 await core.stop_container(container_id, deadline)
         return Empty()
+
+    def _adopt_if_missed(self, sandbox: Sandbox, container: nri.Container) -> None:
+        """One that was being created as the plugin registered is in no listing and had no event."""
+        inventory = self._core.inventory
+        if container.state == nri.CONTAINER_STATE_RUNNING and not inventory.find(container.id):
+            inventory.add(sandbox).containers[container.name] = _container(sandbox, container)
+            self._core.link.resynchronize()
 
     async def _send_corrections(self, session: Session) -> NoReturn:
         while True:

@@ -52,10 +52,11 @@ class Proxy:
         self._outage = Outage("the runtime", runtime)
         self._uids: dict[str, str] = {}
         """By sandbox id, stopped ones included: the call that removes one gives nothing else."""
-        self._stopped: set[str] = set()
         self._under_way: Counter[str] = Counter()
         self._touched: set[str] = set()
         """The pods of which the listing in progress may be out of date."""
+        self._stopped: set[str] = set()
+        """The sandboxes that it may show as ready, though they have stopped since."""
 
     async def run(self, listen: Path, on_ready: Callable[[], None]) -> NoReturn:
         relay = Relay(self._channel, self._hooks(), on_lost=self._core.link.resynchronize)
@@ -189,8 +190,7 @@ class Proxy:
             self._under_way -= Counter([uid])
 
     async def _refresh(self) -> None:
-        self._touched = set(self._under_way)
-        stopped_before = set(self._stopped)
+        self._touched, self._stopped = set(self._under_way), set()
         try:
             listed = await self._runtime.sandboxes()
             containers = defaultdict(list)
@@ -208,7 +208,6 @@ class Proxy:
             raise RuntimeAwayError from error
         self._outage.over()
         self._merge([each for each in inspected if each and each.id not in self._stopped])
-        self._stopped -= stopped_before
         self._uids = {each.id: each.metadata.uid for each in listed} | {
             each.id: each.uid for each in self._core.inventory
         }

@@ -5,6 +5,7 @@ the pod, the daemon infers what it needs from the sandbox.
 """
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Final
 from ..kube.encode import pod_to_json
 from ..kube.pod import Pod
 from ..proto.v1 import resource_manager_pb2 as api
-from .hints import read_hints
+from .hints import Hints
 from .inventory import Sandbox
 from .link import Link
 from .static_pods import find_static_pod
@@ -29,6 +30,7 @@ class Specs:
         self._link = link
         self._node_name = node_name
         self._api_server = api_server
+        self._hints = Hints()
 
     async def run(self) -> None:
         if self._api_server is not None:
@@ -57,9 +59,10 @@ class Specs:
         self, sandboxes: Sequence[Sandbox], until: float, *, wait: bool
     ) -> list[api.Sandbox]:
         new = [sandbox for sandbox in sandboxes if self._lacks_spec(sandbox)]
+        unplaced = any(each.guaranteed and each.uid not in self._link.pods for each in new)
         kubelet = self._link.settings.kubelet_pod_resources_socket
         hints, specs = await asyncio.gather(
-            read_hints(kubelet if any(sandbox.guaranteed for sandbox in new) else "", until),
+            self._hints.read(kubelet if unplaced else "", until),
             asyncio.gather(*(self._find(sandbox, until, wait) for sandbox in new)),
         )
         described = {sandbox.uid: sandbox.message for sandbox in sandboxes}
@@ -75,17 +78,14 @@ class Specs:
         return pod is None or pod.inferred
 
     async def _find(self, sandbox: Sandbox, until: float, wait: bool) -> Pod | None:
-        folder = self._link.settings.static_pod_path
-        try:
-            async with asyncio.timeout_at(until):
-                if sandbox.static and folder:
+        if sandbox.static and (path := self._link.settings.static_pod_path):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(until):
                     return await asyncio.to_thread(
-                        find_static_pod, Path(folder), sandbox.message, self._node_name
+                        find_static_pod, Path(path), sandbox.message, self._node_name
                     )
-                if not sandbox.static and self._api_server is not None:
-                    # A pod that has been waited for once is not waited for again.
-                    first = wait and sandbox.uid not in self._link.pods
-                    return await self._api_server.find(sandbox.uid, wait=first)
-        except TimeoutError:
-            pass
+        if not sandbox.static and self._api_server is not None:
+            # A pod that has been waited for once is not waited for again.
+            expected = wait and sandbox.uid not in self._link.pods
+            return await self._api_server.find(sandbox.uid, until, expected=expected)
         return None

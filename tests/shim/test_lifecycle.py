@@ -147,6 +147,5 @@ def test_cpus_return_when_a_pod_that_is_older_than_the_runtime_stops(node):
         node.runtime.start()
         wait_until(lambda: node.proxied or node.runtime.nri.connected, "the plugin to return")
         assert node.cpus() == {"a": {"main": "1,5"}}
-        stop = lambda: node.kubelet.stop_sandbox(main.sandbox) or True  # noqa: E731
-        wait_until(stop, "the proxy to reach the runtime", despite=grpc.RpcError)
+        wait_for_value(lambda: node.kubelet.stop_sandbox(main.sandbox), None, despite=grpc.RpcError)
     wait_for_value(node.pool, "0-7", seconds=10)

@@ -86,3 +86,12 @@ def test_bad_bytes_drop_the_connection_with_a_log_line_and_it_reconnects(node, d
     [line] = (line for line in lines if line["event"] == "no connection to the runtime")
     assert cause in line["cause"]
     assert node.run(pod("a", 2))["main"].cpus == "1,5"
+
+
+def test_a_container_created_as_the_plugin_registered_is_pinned_once_it_starts(node):
+    plugin = node.start_shim().runtime.nri.plugin
+    plugin.mask &= ~0b1001  # RunPodSandbox and CreateContainer.
+    main = node.run(pod("a", 2))["main"]
+    wait_until(lambda: main.cpus, "an update")
+    assert (main.cpus, main.quota, node.cpus()) == ("1,5", -1, {"a": {"main": "1,5"}})
+    assert [update.container_id for update in node.runtime.nri.unsolicited] == [main.id]

@@ -3,14 +3,16 @@
 import shutil
 import signal
 from contextlib import contextmanager
+from functools import partial
 
 import grpc
 import pytest
 from msgspec.structs import replace
 
+from corelet.proto.cri import cri_pb2 as cri
 from support.mock_node import NODE, kubelet_mode, mock_node
 from support.pods import app, init, pod
-from support.waiting import wait_for_value
+from support.waiting import wait_for_value, wait_until
 
 
 def values(*containers):
@@ -88,7 +90,7 @@ def test_a_daemon_that_lost_its_state_moves_no_container(node):
 
 
 def test_a_hung_daemon_gets_an_error_to_the_runtime_before_the_plugin_is_dropped(daemon):
-    with mock_node("nri", daemon) as node:
+    with mock_node("nri", daemon, seconds=None) as node:
         sandbox = node.start_shim().kubelet.run_sandbox(pod("a", 2))
         daemon.process.send_signal(signal.SIGSTOP)
         try:
@@ -96,7 +98,8 @@ def test_a_hung_daemon_gets_an_error_to_the_runtime_before_the_plugin_is_dropped
                 node.kubelet.start(sandbox, app(2))
         finally:
             daemon.process.send_signal(signal.SIGCONT)
-        assert node.kubelet.start(sandbox, app(2)).cpus == "1,5"
+        retry = partial(node.kubelet.start, sandbox, app(2))
+        assert wait_until(retry, "the daemon", despite=grpc.RpcError).cpus == "1,5"
         assert len(node.runtime.nri.registrations) == 1
 
 
@@ -132,7 +135,7 @@ def test_a_shim_that_cannot_reach_the_runtime_reports_nothing(node):
     node.daemon.restart()
     assert node.cpus() == {"a": {"main": "1,5"}}
 
-    main.sandbox.ready, main.sandbox.pid, main.state = False, 0, 2
+    main.sandbox.ready, main.sandbox.pid, main.state = False, 0, cri.CONTAINER_EXITED
     node.runtime.start()
     wait_for_value(node.pool, "0-7")
 

@@ -140,7 +140,9 @@ def test_a_pod_that_is_refused_again_and_again_gets_one_event(node):
 
 
 def test_a_pod_is_placed_near_its_devices_and_memory():
-    on = lambda *nodes: {"topology": {"nodes": [{"id": node} for node in nodes]}}  # noqa: E731
+    def on(node):
+        return {"topology": {"nodes": [{"id": node}]}}
+
     given = {
         "gpu": {"devices": [{"resource_name": "example.com/gpu", **on(1)}]},
         "pages": {"memory": [{"memory_type": "hugepages-1Gi", **on(1)}]},

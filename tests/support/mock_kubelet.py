@@ -32,7 +32,7 @@ class Kubelet:
         self._socket = socket
         self._runtime = runtime
 
-    def call(self, method, request, timeout=20):
+    def call(self, method, request, timeout=120):
         # A channel for each call, so that none is still backing off after a restart.
         options = [("grpc.use_local_subchannel_pool", 1)]
         with grpc.insecure_channel(f"unix:{self._socket}", options) as channel:

@@ -39,16 +39,17 @@ def message(stream, kind, body):
 class Peer:
     """One connected plugin."""
 
-    def __init__(self, connection, on_request):
+    def __init__(self, connection, on_request, timeout):
         self.socket = connection
         self.closed = threading.Event()
         self.mask = 0
         self._on_request = on_request
+        self._timeout = timeout
         self._streams = itertools.count(1, 2)
         self._replies = {}
         threading.Thread(target=self._read, daemon=True).start()
 
-    def call(self, method, request, timeout=2, service="nri.pkg.api.v1alpha1.Plugin"):
+    def call(self, method, request, service="nri.pkg.api.v1alpha1.Plugin"):
         """Return the reply's bytes. Raise PluginError, or ConnectionError if it is late or gone."""
         stream = next(self._streams)
         self._replies[stream] = queue.SimpleQueue()
@@ -57,7 +58,7 @@ class Peer:
         try:
             # The header goes in a frame of its own, as older runtimes send it.
             self.socket.sendall(frame(PLUGIN, data[:10]) + frame(PLUGIN, data[10:]))
-            response = self._replies[stream].get(timeout=timeout)
+            response = self._replies[stream].get(timeout=self._timeout)
         except (OSError, queue.Empty):
             response = None
         if response is None:
@@ -100,15 +101,19 @@ class Peer:
 
 
 class NriServer:
-    """`runtime` lists what runs (`nri_listing`) and takes updates (`nri_update`)."""
+    """`runtime` lists what runs (`nri_listing`) and takes updates (`nri_update`).
 
-    def __init__(self, path, runtime, *, named_events=True, part_size=3):
+    With `seconds=None` a call has the usual two, and the plugin is not told so.
+    """
+
+    def __init__(self, path, runtime, *, named_events=True, part_size=3, seconds=60):
         self.plugin = None
         self.registrations = []
         self.unsolicited = []
         self._runtime = runtime
         self._named_events = named_events
         self._part_size = part_size
+        self._seconds = seconds
         self._lock = threading.Lock()
         self._peers = []
         path.unlink(missing_ok=True)
@@ -138,7 +143,8 @@ class NriServer:
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                self._peers.append(Peer(self._listener.accept()[0], self._serve))
+                connection, _ = self._listener.accept()
+                self._peers.append(Peer(connection, self._serve, self._seconds or 2))
 
     def _serve(self, peer, stream, request):
         assert request.service == "nri.pkg.api.v1alpha1.Runtime"
@@ -150,7 +156,8 @@ class NriServer:
                 peer.reply(stream)
                 return
             # Configure may overtake the answer to the registration, and here it does.
-            configured = peer.call("Configure", nri.ConfigureRequest(runtime_name="mock"))
+            terms = nri.ConfigureRequest(request_timeout=1000 * (self._seconds or 0))
+            configured = peer.call("Configure", terms)
             peer.mask = nri.ConfigureResponse.FromString(configured).events
             peer.reply(stream)
             self._synchronize(peer)
