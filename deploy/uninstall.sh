@@ -18,10 +18,13 @@ if [ "$(id -u)" != 0 ]; then
     echo "uninstall.sh: run this as root" >&2
     exit 1
 fi
+
+# Beside a kubelet, the files that the daemon reads. install.sh accepts no path with a space.
+configs=$(grep -so ' /[^ ]*' "$units/corelet.service.d/kubelet.conf" || true)
+
 if [ -e "$units/corelet-cri-proxy.service" ]; then
-    kubelet_files=$(grep -so ' /[^ ]*' "$units/corelet.service.d/kubelet.conf" || true)
-    # shellcheck disable=SC2086 # install.sh accepts no path with a space.
-    using=$(grep -rls '^[^#]*/run/corelet-cri/' $kubelet_files /var/lib/kubelet/*.env || true)
+    # shellcheck disable=SC2086
+    using=$(grep -rls '^[^#]*/run/corelet-cri/' $configs /var/lib/kubelet/*.env || true)
     if [ -n "$using" ]; then
         echo "uninstall.sh: first point the kubelet back at its runtime, in $using" >&2
         exit 1
@@ -37,10 +40,12 @@ for unit in corelet-nri.service corelet-cri-proxy.service corelet.service; do
     fi
 done
 if [ -x "$prefix/bin/corelet" ]; then
-    # Beside a kubelet, reset needs the daemon's own flags to find the kubelet's cgroups.
-    flags=$(sed -n 's/^ExecStart=.* serve//p' "$units/corelet.service.d/kubelet.conf" 2>/dev/null || true)
-    # shellcheck disable=SC2086
-    if ! "$prefix/bin/corelet" reset $flags; then
+    # They tell reset where the kubelet's cgroups are. After `kubeadm reset`, both have gone.
+    set --
+    for config in $configs; do
+        [ ! -e "$config" ] || set -- "$@" --config "$config"
+    done
+    if ! "$prefix/bin/corelet" reset "$@"; then
         echo "uninstall.sh: corelet is stopped, but not removed. Mend the above and run this again" >&2
         exit 1
     fi
