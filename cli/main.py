@@ -11,6 +11,8 @@ from .output import BAD_INPUT, Failure
 
 # Each module is imported only when its command runs: `status` should not pay for the daemon.
 _COMMANDS: Final = {
+    "audit": "audit.command.audit",
+    "doctor": "doctor.command.doctor",
     "serve": "serve.serve",
     "plan": "plan.plan",
     "apply": "apply.apply",
@@ -23,6 +25,7 @@ _COMMANDS: Final = {
     "reset": "reset.reset",
     "nri": "shims.nri",
     "cri-proxy": "shims.cri_proxy",
+    "completion": "completion.completion",
 }
 
 
@@ -33,7 +36,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module, name = _COMMANDS[cmd_name].split(".")
+        module, name = _COMMANDS[cmd_name].rsplit(".", 1)
         command: click.Command = getattr(importlib.import_module(f".{module}", __package__), name)
         return command
 
@@ -49,11 +52,12 @@ class _Commands(click.Group):
 def main() -> None:
     """Give pods their CPUs, and make the kernel agree.
 
-    Exit status: 0 done; 1 a pod was refused; 2 bad input or usage; 3 the daemon could not be
-    reached, or failed.
+    Exit status: 0 done; 1 a pod was refused, or a check found something; 2 bad input or usage;
+    3 the daemon could not be reached, or failed.
 
     \b
     Examples:
+      sudo corelet audit
       corelet plan pods.yaml
       sudo corelet serve &
       sudo corelet run --cpu 2 -- ./server

@@ -2,12 +2,17 @@
 
 import json
 import os
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import IO, Any, Final
 
 import click
 
 REFUSED: Final = 1
+FOUND: Final = 1
+"""`audit` or `doctor` has found something."""
 BAD_INPUT: Final = 2
 DAEMON_FAILED: Final = 3
 
@@ -26,6 +31,23 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def wrapped(prefix: str, text: str) -> str:
+    """Fold users' text to a terminal's width. In a pipe it stays one line, for `grep`."""
+    text = printable(text)
+    if not sys.stdout.isatty():
+        return prefix + text
+    indent = len(click.unstyle(prefix))
+    hanging = "" if prefix.strip() else "  "
+    lines = textwrap.wrap(
+        text,
+        max(20, shutil.get_terminal_size().columns - indent),
+        subsequent_indent=hanging,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return prefix + f"\n{' ' * indent}".join(lines)
 
 
 def show(lines: Iterable[str], *, err: bool = False) -> None:

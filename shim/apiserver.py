@@ -101,12 +101,7 @@ class ApiServer:
     def _client(self) -> AsyncClient:
         if self._kubeconfig is None:
             return AsyncClient(KubeConfig.from_service_account())
-        try:
-            config = KubeConfig.from_file(self._kubeconfig).get()
-        except Exception as error:
-            # A parser's message can quote the file, which holds credentials.
-            raise InputError(f"missing, or not a kubeconfig ({type(error).__name__})") from None
-        return AsyncClient(config)
+        return AsyncClient(_read_kubeconfig(self._kubeconfig))
 
     async def _watch(self, client: AsyncClient, on_listed: Callable[[], None]) -> None:
         fields: dict[str, Any] = {"spec.nodeName": self._node_name}
@@ -159,6 +154,28 @@ class ApiServer:
             lastTimestamp=now,
             count=1,
         )
+
+
+def list_pods(kubeconfig: Path, node_name: str, seconds: float) -> str:
+    """Ask once for a node's pods, and return them as JSON, or raise InputError."""
+
+    async def ask() -> list[Any]:
+        async with asyncio.timeout(seconds), AsyncClient(_read_kubeconfig(kubeconfig)) as client:
+            listing = client.list(_Pod, namespace="*", fields={"spec.nodeName": node_name})
+            return [{**item, "kind": "Pod"} async for item in listing]
+
+    try:
+        return msgspec.json.encode(asyncio.run(ask())).decode()
+    except Exception as error:
+        raise InputError(f"cannot list pods with {kubeconfig}: {cause_of(error)}") from None
+
+
+def _read_kubeconfig(path: Path) -> Any:
+    try:
+        return KubeConfig.from_file(path).get()
+    except Exception as error:
+        # A parser's message can quote the file, which holds credentials.
+        raise InputError(f"missing, or not a kubeconfig ({type(error).__name__})") from None
 
 
 def _reduce(item: dict[str, Any]) -> Pod | None:

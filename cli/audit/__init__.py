@@ -1,0 +1,1 @@
+"""`corelet audit`: `evidence` gathers, `verdict` judges, and `command` shows. Nothing writes."""

@@ -1,0 +1,1 @@
+"""`corelet doctor`: `facts` gathers, `checks` judges, and `command` shows. Nothing writes."""
