@@ -14,6 +14,7 @@ from .cluster import Cluster
 from .domains import lawful
 from .entry import Entry, Origin, Phase
 from .inferred import grant_container
+from .isolation import eligible_cpus
 from .ledger import Ledger
 from .placing import place
 from .refusal import Refusal
@@ -73,7 +74,7 @@ def restore(
 
 
 def _hopeful(ledger: Ledger, before: Ledger | None) -> Container[str]:
-    if before is None or ledger.settings is not before.settings or ledger.free - before.free:
+    if before is None or ledger.settings is not before.settings or before.held - ledger.held:
         return ledger.unmet_uids
     if ledger.index is not before.index or ledger.cluster is not before.cluster:
         return ledger.unmet_uids  # Affinity terms may allow other CPUs now.
@@ -83,32 +84,39 @@ def _hopeful(ledger: Ledger, before: Ledger | None) -> Container[str]:
 def _online_only(ledger: Ledger, earlier: Topology) -> Ledger:
     """Take offline CPUs from their holders. `earlier` may still say where those CPUs were."""
     online = ledger.settings.topology.online
-    for entry in ledger.live:
-        if entry.held <= online:
-            continue
-        cpus = dict(entry.cpus)
-        for name in cpus:
-            # `heal` grows a container around what it has left, if it has a plan and anything left.
-            lost = cpus[name] - online
-            stranded = lost == cpus[name] and lost <= earlier.online
-            if lost and (stranded or entry.origin is Origin.IMPORTED):
-                near = (lost if stranded else cpus[name]) & earlier.online
-                free = ledger.grantable(len(lost)) - CpuSet.union(cpus.values())
-                if len(allowed := lawful(ledger, entry, free)) >= len(lost):
-                    free = allowed
-                swaps = dict(zip(lost, _nearest(earlier, len(lost), near, free), strict=False))
-                cpus = {n: CpuSet.of(swaps.get(c, c) for c in own) for n, own in cpus.items()}
-                ledger = ledger.put(entry.with_(cpus=cpus))
-        ledger = ledger.put(entry.with_(cpus={name: own & online for name, own in cpus.items()}))
+    for entry in [entry for entry in ledger.live if not entry.held <= online]:
+        for name in entry.cpus:
+            ledger = ledger.put(entry := _swapped(ledger, entry, name, earlier))
+        cpus = {name: own & online for name, own in entry.cpus.items()}
+        ledger = ledger.put(entry.with_(cpus=cpus))
     return ledger
 
 
-def _nearest(topology: Topology, count: int, near: CpuSet, free: CpuSet) -> CpuSet:
-    """Return up to `count` free CPUs."""
-    free &= topology.online
+def _swapped(ledger: Ledger, entry: Entry, name: str, earlier: Topology) -> Entry:
+    """Swap a container's lost CPUs throughout its pod, where `heal` would do worse.
+
+    That grows a container around the CPUs that it has left, so it needs some, and the pod's spec.
+    """
+    own = entry.cpus[name]
+    lost = own - ledger.settings.topology.online
+    stranded = lost == own and lost <= earlier.online
+    if not lost or not (stranded or entry.origin is Origin.IMPORTED):
+        return entry
+    swaps = dict(zip(lost, _nearest(ledger, entry, len(lost), own, earlier), strict=False))
+    return entry.with_(
+        cpus={n: CpuSet.of(swaps.get(cpu, cpu) for cpu in cpus) for n, cpus in entry.cpus.items()}
+    )
+
+
+def _nearest(ledger: Ledger, entry: Entry, count: int, near: CpuSet, topology: Topology) -> CpuSet:
+    """Return up to `count` free CPUs for the entry, within its affinity terms if there is room."""
+    free = ledger.grantable(count) & eligible_cpus(ledger.settings, entry) & topology.online
+    if len(allowed := lawful(ledger, entry, free)) >= count:
+        free = allowed
     if len(free) <= count:
         return free
-    return CpuSet(Allocator(topology.layout, Policy()).near(count, near.mask, free.mask))
+    allocator = Allocator(topology.layout, Policy())
+    return CpuSet(allocator.near(count, (near & topology.online).mask, free.mask))
 
 
 def _topped_up(ledger: Ledger, entry: Entry) -> Entry:
@@ -116,8 +124,7 @@ def _topped_up(ledger: Ledger, entry: Entry) -> Entry:
     for demand in entry.unmet:
         own = entry.cpus.get(demand.name, NO_CPUS)
         if (lacking := demand.count - len(own)) > 0:
-            free = ledger.put(entry).grantable(lacking)
-            more = _nearest(ledger.settings.topology, lacking, own, free)
+            more = _nearest(ledger.put(entry), entry, lacking, own, ledger.settings.topology)
             entry = entry.with_(cpus={**entry.cpus, demand.name: own | more})
     return entry
 

@@ -55,7 +55,7 @@ class Reconfigurer:
 
     def reload(self, *, dry_run: bool) -> Reload:
         """Put the files in force, or raise and leave the old configuration."""
-        self.follow_hardware(thorough=True)
+        self.follow_hardware(thorough=not dry_run)
         config = self._load()
         before = self._engine.ledger
         settings = derive_settings(config, self._hardware.machine, before.settings)

@@ -167,13 +167,13 @@ def _less_reserved(
     reserved = sum(
         r.get(resource, ZERO).value for r in (config.kube_reserved, config.system_reserved)
     )
-    if capacity is None or not reserved:
+    if not reserved:
         return capacity
     complaint = f"{_AMOUNTS}: {resource} totals {reserved}, but the machine has {capacity}"
     # To leave pods nothing would be to kill them all.
     met = required.check(
         f"{resource}={reserved}",
-        complaint if reserved >= capacity else None,
+        complaint if capacity is not None and reserved >= capacity else None,
         "none is reserved meanwhile",
     )
-    return capacity - reserved if met else capacity
+    return capacity - reserved if met and capacity is not None else capacity

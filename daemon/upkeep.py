@@ -106,7 +106,7 @@ class Upkeep:
             _log.info("listening for hotplug")
             for _ in hotplug_bursts(socket):
                 self._writer.after(0, partial(self._pass, thorough=True))
-        except OSError as error:
+        except Exception as error:  # pyroute2 raises KeyError too, if it cannot bind.
             _log.warning("no uevents: the periodic pass will notice hotplug", cause=str(error))
 
     def _notice_owners(self, before: Ledger, after: Ledger) -> None:

@@ -13,6 +13,7 @@ from corelet.admission.healing import heal, reconfigure, restore
 from corelet.admission.refusal import Refusal
 from corelet.cpumanager.cpuset import CpuSet
 from corelet.cpumanager.policy import Policy
+from corelet.cpumanager.topology import Topology
 from corelet.state.importing import imported_entry
 from support.ledgers import admitted, budget_of, check_promises, cpus_of, empty_ledger, settings_of
 from support.machines import flat, machine, machines, policies, subsets, without
@@ -176,3 +177,10 @@ def test_any_hotplug_is_survived_and_healed(topology, arrivals, data):
             was = before.entries[entry.pod.uid]
             assert entry is was or was.unmet or was.held & offline
     check_promises(changed(ledger, topology, **options))
+
+
+def test_a_cpu_that_is_kept_for_pods_that_ask_replaces_no_other():
+    topology = Topology(machine().cpus.values(), isolated=CpuSet.parse("5"))
+    on_request = {"isolated_cpus": "on-request"}
+    ledger = restore(settings_of(topology, **on_request), [holding("a", 1, main="1")])
+    assert cpus_of(changed(ledger, without(topology, {1}), **on_request)) == {"a": {"main": "4"}}
