@@ -139,7 +139,8 @@ class Tuner:
         try:
             panel.write(dial.name, value)
         except _FAILURES as error:
-            if getattr(error, "errno", None) in _VANISHED:
+            # After a crash, a record may tell of a write that the kernel refused.
+            if getattr(error, "errno", None) in _VANISHED or value == dial.value:
                 return False
             if dial.excuse and value != self._records[panel.kind][dial.name].original:
                 self._refused.setdefault(panel.kind, set()).add((dial.name, value))

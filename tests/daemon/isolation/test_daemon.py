@@ -1,0 +1,122 @@
+"""The daemon, `run` and `reset`. No test here allows a measure that reaches beyond its cgroups."""
+
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from corelet.cgroups.drivers import open_enforcer
+from corelet.daemon.wanted import Projection
+from corelet.host.machine import read_machine
+from corelet.proto.v1 import resource_manager_pb2 as api
+from support.cli import invoke
+from support.commands import run
+from support.daemon import daemon_in_folder
+from support.kernel import CgroupView, allowed_cpus, own_cgroup_root
+from support.ledgers import admitted, empty_ledger
+from support.pods import manifest, pod
+
+
+@pytest.fixture
+def root():
+    with own_cgroup_root() as root:
+        yield root
+
+
+@pytest.fixture
+def daemon(root):
+    config = {"reservedSystemCPUs": "0"}
+    with daemon_in_folder(config=config, topology=None, driver="cgroupfs", root=root) as daemon:
+        yield daemon
+
+
+def test_by_default_only_the_daemons_own_threads_are_moved(daemon):
+    daemon.start()
+    assert daemon.client.admit_pod(manifest("a", 1)).admitted
+    process = Path(f"/proc/{daemon.process.pid}")
+    assert {allowed_cpus(task.name) for task in (process / "task").iterdir()} == {"0"}
+    assert not (daemon.state_dir / "host_settings").exists()
+
+    done = daemon.cli("run", "--cpu", "1", "--isolate", "memory", "--", "true")
+    assert (done.returncode, "IsolationNotAllowed" in done.stderr) == (125, True)
+
+    if CgroupView().version == 1:
+        daemon.reload({"corelet": {"isolation": {"allow": ["load-balancing"]}}})
+        asks = {"corelet/isolate": "load-balancing"}
+        reply = daemon.client.admit_pod(manifest("a", 1, annotations=asks))
+        assert (reply.reason, "need cgroup v2" in reply.message) == ("IsolationUnavailable", True)
+        status = daemon.client.status()
+        assert (len(status.pods), list(status.problems)) == (1, [])
+
+
+def test_the_libraries_for_isolation_are_not_imported_with_the_daemon():
+    script = "import sys, corelet.daemon.server; print({'psutil', 'pyroute2'} & set(sys.modules))"
+    assert run(sys.executable, "-c", script) == "set()"
+
+
+def test_reset_waits_for_the_daemon_and_kills_pods_only_if_told_to(daemon, root):
+    def reset(*flags):
+        done = invoke("reset", "--state-dir", daemon.state_dir, *flags)
+        return done.exit_code, done.output
+
+    assert reset() == (0, "Nothing to put back.\n")
+    assert not daemon.state_dir.exists()
+    uid = daemon.start().client.admit_pod(manifest("a", 1)).pod_uid
+    with subprocess.Popen(["sleep", "60"]) as process:
+        try:
+            daemon.client.attach_process(uid, "main", api.Process(pid=process.pid))
+            assert reset() == (1, f"error: a daemon is using {daemon.state_dir}: stop it first\n")
+            daemon.stop(signal.SIGKILL)
+            assert reset()[1].startswith("kept: the pods")
+            assert process.poll() is None
+
+            (daemon.state_dir / "host_settings").write_text("{")
+            status, output = reset("--remove-pods")
+            assert (status, "A reboot clears every host setting" in output) == (3, True)
+            assert process.wait(30) == -signal.SIGKILL
+        finally:
+            process.kill()
+    assert not CgroupView().exists(root)
+    assert daemon.start().cpus() == {}
+    assert (daemon.state_dir / "host_settings.damaged").exists()
+
+
+def test_beside_a_kubelet_reset_gives_its_cgroups_all_cpus_again(root, tmp_path):
+    topology, view = read_machine().topology, CgroupView()
+    ledger = admitted(empty_ledger(topology), pod("pinned", 1), shared := pod("shared"))
+    with closing(open_enforcer("cgroupfs", root, standalone=True, observe=print)) as enforcer:
+        enforcer.repair(Projection().wanted(ledger))
+    cgroups = (f"{root}/kubepods/besteffort", enforcer.pod_path(shared))
+    assert set(map(view.cpus, cgroups)) == {str(ledger.pool)}
+
+    (config := tmp_path / "config.yaml").write_text(
+        f"{{cgroupDriver: cgroupfs, cgroupRoot: {root}, corelet: {{mode: kubelet}}}}"
+    )
+    flags = ("--state-dir", tmp_path, "--config", config)
+    assert invoke("reset", *flags, "--remove-pods").exit_code == 2
+    assert f"put back: cpuset {topology.online} for {cgroups[0]}" in invoke("reset", *flags).output
+    assert set(map(view.cpus, cgroups)) == {str(topology.online)}
+
+
+def test_a_sandbox_without_a_spec_is_held_to_its_annotations(start_daemon):
+    daemon = start_daemon(config={"corelet": {"mode": "kubelet"}})
+    sandbox = api.Sandbox(
+        id="s",
+        pod_uid="u",
+        cgroup_parent="/kubepods/podu",
+        annotations={"corelet/isolate": "memory", "token": "secret"},
+    )
+    assert daemon.client.start_sandbox(sandbox).reason == "IsolationNotAllowed"
+    daemon.reload({"corelet": {"mode": "kubelet", "isolation": {"allow": ["memory"]}}})
+    assert daemon.client.start_sandbox(sandbox).admitted
+    saved = daemon.state_file.read_text()
+    assert ("corelet/isolate" in saved, "secret" in saved) == (True, False)
+
+
+@pytest.mark.parametrize("flags", [("--isolate", "irq"), ("--near-nic", ""), ("--near-nic", "a/b")])
+def test_a_slip_in_a_flag_of_run_is_bad_usage(tmp_path, flags):
+    done = invoke("run", "--socket", tmp_path / "none", "--cpu", "1", *flags, "--", "true")
+    assert (done.exit_code, flags[0].strip("-") in done.stderr) == (2, True)

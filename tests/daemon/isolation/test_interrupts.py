@@ -1,0 +1,112 @@
+import socketserver
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from corelet.cpumanager.cpuset import CpuSet
+from corelet.daemon.isolation.dials import Need
+from corelet.daemon.isolation.interrupts import IrqbalancePanel, MaskPanel
+from corelet.host.interrupts import format_mask
+from support.host_files import InterruptFiles
+from support.machines import machine, write_sysfs
+
+
+def quiet(cpus):
+    return Need({"/pod": CpuSet.parse(cpus)}, CpuSet.parse("0-7") - CpuSet.parse(cpus))
+
+
+@pytest.fixture
+def files(tmp_path):
+    write_sysfs(tmp_path, machine(sockets=2, nodes=2, caches=2, adjacent=True))
+    return InterruptFiles(
+        tmp_path, default="0-7", workqueues="0-7", irq24="0-7", irq25="5", irq26="2"
+    )
+
+
+def test_movable_interrupts_leave_the_pods_cpus_and_return(files, new_tuner):
+    def masks():
+        return [files[name] for name in ("default", "workqueues", "24", "25", "26", "27")]
+
+    panel = MaskPanel(files.root)
+    new_tuner().tune(panel, quiet("1,5"))
+    files["27"] = files["default"]
+    # IRQ 25 had only CPU 5, and stays on that NUMA node.
+    assert masks() == ["0,2-4,6-7"] * 3 + ["4,6-7", "2", "0,2-4,6-7"]
+    new_tuner().tune(panel, Need())
+    assert masks() == ["0-7"] * 3 + ["5", "2", "0-7"]
+
+
+def test_an_interrupt_that_cannot_move_is_named(files, new_tuner):
+    class Managed(MaskPanel):
+        def write(self, name, value):
+            if name == "25":
+                raise PermissionError(1, "Operation not permitted")
+            super().write(name, value)
+
+    (files.path("25").parent / "nvme0q6").mkdir()
+    outcome = new_tuner().tune(Managed(files.root), quiet("1,5"))
+    assert (list(map(str, outcome.excused)), outcome.failures) == (["IRQ 25 (nvme0q6)"], [])
+
+
+def test_a_kernel_without_the_workqueue_mask_changes_nothing(files, new_tuner):
+    files.path("workqueues").unlink()
+    (failure,) = new_tuner().tune(MaskPanel(files.root), quiet("1,5")).failures
+    assert ("this kernel has no" in failure.message, files["24"]) == (True, "0-7")
+
+
+def test_masks_are_written_in_words_of_32_bits():
+    assert format_mask(CpuSet.parse("0,33,64")) == "00000001,00000002,00000001"
+
+
+class Irqbalance(socketserver.UnixStreamServer):
+    """As the real one, it shows a new setting only after its next scan."""
+
+    banned = told = "0"
+
+    def finish_request(self, request, _):
+        words = request.recv(500).decode().split()
+        if words == ["setup"]:
+            request.sendall(f"SLEEP 10 BANNED {CpuSet.parse(self.banned).mask:08x}".encode())
+        else:
+            assert words[:2] == ["settings", "cpus"]
+            self.told = words[2].replace("NULL", "")
+
+    def scan(self):
+        self.banned = self.told
+
+
+@pytest.fixture
+def irqbalance():
+    with tempfile.TemporaryDirectory(prefix="corelet-") as root:  # A socket's path must be short.
+        (folder := Path(root, "run/irqbalance")).mkdir(parents=True)
+        (folder / "irqbalance7.sock").touch()  # From one that was killed.
+        with Irqbalance(str(folder / "irqbalance42.sock"), None) as server:
+            threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+            try:
+                yield server, IrqbalancePanel(Path(root))
+            finally:
+                server.shutdown()
+
+
+@pytest.mark.parametrize("scans", range(16))
+def test_irqbalance_ends_with_its_own_ban_whenever_it_scans(irqbalance, new_tuner, scans):
+    (server, panel), tuner = irqbalance, new_tuner()
+    steps = ((quiet("1,5"), "0-1,5"), (Need(), "0"), (quiet("2"), "0,2"), (quiet("3"), "0,3"))
+    for step, (need, told) in enumerate(steps):
+        assert not tuner.tune(panel, need).failures
+        assert server.told == told
+        if scans >> step & 1:
+            server.scan()
+    tuner.tune(panel, Need())
+    server.scan()
+    tuner.tune(panel, Need())
+    assert (server.banned, tuner.idle) == ("0", True)
+
+
+def test_an_irqbalance_that_cannot_be_told_is_a_failure(tmp_path, new_tuner):
+    (tmp_path / "proc/42").mkdir(parents=True)
+    (tmp_path / "proc/42/comm").write_text("irqbalance\n")
+    (failure,) = new_tuner().tune(IrqbalancePanel(tmp_path), quiet("1")).failures
+    assert "irqbalance (pid 42) would move interrupts back" in failure.message
