@@ -8,6 +8,7 @@ from ..kube.pod import Pod
 from .census import Found
 from .cgroupfs import PATIENCE_S
 from .errors import CgroupError
+from .inspection import Comparison
 from .names import Names
 from .wanted import PodGrant, Wanted
 
@@ -47,6 +48,9 @@ class Enforcer(Protocol):
     def repair(self, wanted: Wanted, uids: Collection[str] | None = None) -> Repairs:
         """Check everything, or just those pods, against the kernel. Carry on past errors."""
 
+    def inspect(self, wanted: Wanted, uid: str) -> list[Comparison]:
+        """Read the cgroups that decide what a pod gets, parents first. Write nothing."""
+
     def attach(self, wanted: Wanted, uid: str, container_name: str, pid: int) -> str:
         """Move a process into a container's cgroup, and return its path. Standalone only."""
 
@@ -85,6 +89,9 @@ class NoEnforcer:
 
     def repair(self, wanted: Wanted, uids: Collection[str] | None = None) -> Repairs:
         return Repairs()
+
+    def inspect(self, wanted: Wanted, uid: str) -> list[Comparison]:
+        return []
 
     def attach(self, wanted: Wanted, uid: str, container_name: str, pid: int) -> str:
         return self._names.container(wanted.pods[uid].pod, container_name)

@@ -18,6 +18,7 @@ from .cgroupfs import PATIENCE_S, Cgroupfs
 from .converge import Pass
 from .enforcer import Observer, Repair, Repairs
 from .errors import CgroupError
+from .inspection import Comparison, compare
 from .layout import Layout
 from .names import Names, parent_of
 from .survey import Survey
@@ -108,6 +109,18 @@ class KernelEnforcer:
                 # Even after errors: a pod that cannot be repaired must not fail others' admission.
                 self._last, self._doubt = wanted, _Doubt()
         return Repairs(run.changed, errors)
+
+    def inspect(self, wanted: Wanted, uid: str) -> list[Comparison]:
+        grant = wanted.pods[uid]
+        tier = self._names.tiers.get(grant.pod.qos)
+        tree = {tier: self._layout.tier_cpus(wanted)[tier]} if tier else {}
+        tree |= self._survey.pod(wanted, grant)
+        own = self._own_cgroups(grant.pod, self._driver.empty_containers)
+        return [
+            comparison
+            for path, values in tree.items()
+            for comparison in compare(self._driver, path, values, required=path in own)
+        ]
 
     def attach(self, wanted: Wanted, uid: str, container_name: str, pid: int) -> str:
         grant = wanted.pods[uid]

@@ -8,7 +8,7 @@ import click
 from ..kube.decode_objects import object_key
 from ..kube.errors import InputError
 from ..kube.objects import ObjectKey
-from .connection import connect
+from .connection import complete_pod, connect
 from .options import namespace_option, output_option, socket_option
 from .output import printable, show, show_json
 
@@ -22,7 +22,9 @@ _KINDS: Final = {each: kind for kind, spellings in _SPELLINGS.items() for each i
 
 
 @click.command()
-@click.argument("names", metavar="[KIND/]NAME...", nargs=-1, required=True)
+@click.argument(
+    "names", metavar="[KIND/]NAME...", nargs=-1, required=True, shell_complete=complete_pod
+)
 @namespace_option
 @socket_option
 @output_option

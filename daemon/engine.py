@@ -21,6 +21,7 @@ from ..admission.ledger import Ledger
 from ..cgroups.cgroupfs import PATIENCE_S
 from ..cgroups.enforcer import Enforcer
 from ..cgroups.errors import CgroupError
+from ..cgroups.inspection import Comparison
 from ..state.errors import SaveError
 from ..state.store import Store
 from .journal import Journal
@@ -113,6 +114,9 @@ class Engine:
         self._journal.repaired(repairs)
         if repairs.errors or uids is None:
             self._set_problem("cgroups", repairs.errors[0] if repairs.errors else None)
+
+    def inspect(self, uid: str) -> list[Comparison]:
+        return self._enforcer.inspect(self._wanted(self.ledger), uid)
 
     def lift_quotas(self, uids: frozenset[str]) -> None:
         """Leave these pods, and no others, without a quota. See `PodGrant.quota_lifted`."""

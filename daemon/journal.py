@@ -15,6 +15,7 @@ from ..cgroups.enforcer import Repairs
 from ..cpumanager.cpuset import NO_CPUS, CpuSet
 from ..kube.pod import Role
 from .metrics import Metrics
+from .refusals import RecentRefusals
 
 _log = structlog.get_logger()
 
@@ -25,6 +26,7 @@ class Journal:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._first_pass = True
+        self.refusals = RecentRefusals()
 
     def changed(self, before: Ledger, after: Ledger) -> None:
         for old, new in after.changes_since(before):
@@ -49,6 +51,7 @@ class Journal:
         containers = len(entry.demands) if settings.pins else 0
         metrics.admission_requests.inc()
         metrics.pinning_requests.inc(containers)
+        self.refusals.record(entry.pod, refusal)
         if refusal is None:
             return
         _log.warning(

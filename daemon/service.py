@@ -13,6 +13,7 @@ from ..proto.v1.resource_manager_pb2_grpc import ResourceManagerServicer
 from . import replies
 from .calls import rpc, wait_for
 from .engine import Engine
+from .explain_calls import ExplainCalls
 from .journal import Journal
 from .metrics import Metrics
 from .object_calls import ObjectCalls
@@ -26,7 +27,9 @@ from .wait_calls import WaitCalls
 from .writer import Writer
 
 
-class ResourceManager(PodCalls, WaitCalls, ObjectCalls, RuntimeCalls, ResourceManagerServicer):
+class ResourceManager(
+    PodCalls, ExplainCalls, WaitCalls, ObjectCalls, RuntimeCalls, ResourceManagerServicer
+):
     def __init__(
         self,
         engine: Engine,

@@ -51,6 +51,7 @@ class WaitCalls(Calls):
         refusal = call.outcome
         if not call.over.is_set() and isinstance(refusal, Refusal):
             admission = replies.admission(call.pod, self._engine.ledger, refusal)
+            self._journal.refusals.record(call.pod, refusal)
             yield api.AwaitPodResponse(admission=admission, waiting=True)
             call.over.wait(until - time.monotonic())
         yield self._verdict(call, context)

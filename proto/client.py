@@ -122,6 +122,12 @@ class Client:
         request = api.GetPodRequest(pod_uid=uid, namespace=namespace, name=name)
         return self._call(self._stub.GetPod, request).pod
 
+    def explain_pod(
+        self, uid: str = "", *, namespace: str = "default", name: str = ""
+    ) -> api.ExplainPodResponse:
+        request = api.ExplainPodRequest(pod_uid=uid, namespace=namespace, name=name)
+        return self._call(self._stub.ExplainPod, request)
+
     def list_pods(self, namespace: str = "") -> list[api.Pod]:
         return list(self._call(self._stub.ListPods, api.ListPodsRequest(namespace=namespace)).pods)
 

@@ -409,6 +409,182 @@ class ListPodsResponse(_message.Message):
 Global___ListPodsResponse: _TypeAlias = ListPodsResponse  # noqa: Y015
 
 @_typing.final
+class ExplainPodRequest(_message.Message):
+    """Names a pod by its UID or, if no pod has that, by namespace and name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POD_UID_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    pod_uid: _builtins.str
+    namespace: _builtins.str
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        pod_uid: _builtins.str = ...,
+        namespace: _builtins.str = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "namespace", b"namespace", "pod_uid", b"pod_uid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExplainPodRequest: _TypeAlias = ExplainPodRequest  # noqa: Y015
+
+@_typing.final
+class ExplainPodResponse(_message.Message):
+    """The reasons are for people, and their wording may change."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POD_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    CONTAINERS_FIELD_NUMBER: _builtins.int
+    REASONS_FIELD_NUMBER: _builtins.int
+    DEFAULT_CPU_SET_FIELD_NUMBER: _builtins.int
+    CONFLICTS_FIELD_NUMBER: _builtins.int
+    CGROUP_VALUES_FIELD_NUMBER: _builtins.int
+    default_cpu_set: _builtins.str
+    """Where its shared containers run."""
+    @_builtins.property
+    def pod(self) -> Global___Pod:
+        """Absent if the pod is not in the ledger."""
+
+    @_builtins.property
+    def refusal(self) -> Global___Refusal:
+        """Set if the pod's last request was refused, and the daemon still remembers it."""
+
+    @_builtins.property
+    def containers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerReason]:
+        """In spec order."""
+
+    @_builtins.property
+    def reasons(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What bears on the pod as a whole."""
+
+    @_builtins.property
+    def conflicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Conflict]: ...
+    @_builtins.property
+    def cgroup_values(self) -> _containers.RepeatedCompositeFieldContainer[Global___CgroupValue]:
+        """Parents first. Empty under cgroup driver "none"."""
+
+    def __init__(
+        self,
+        *,
+        pod: Global___Pod | None = ...,
+        refusal: Global___Refusal | None = ...,
+        containers: _abc.Iterable[Global___ContainerReason] | None = ...,
+        reasons: _abc.Iterable[_builtins.str] | None = ...,
+        default_cpu_set: _builtins.str = ...,
+        conflicts: _abc.Iterable[Global___Conflict] | None = ...,
+        cgroup_values: _abc.Iterable[Global___CgroupValue] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod", "refusal", b"refusal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_values", b"cgroup_values", "conflicts", b"conflicts", "containers", b"containers", "default_cpu_set", b"default_cpu_set", "pod", b"pod", "reasons", b"reasons", "refusal", b"refusal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExplainPodResponse: _TypeAlias = ExplainPodResponse  # noqa: Y015
+
+@_typing.final
+class Refusal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    POD_UID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    UNIX_SECONDS_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    name: _builtins.str
+    pod_uid: _builtins.str
+    reason: _builtins.str
+    message: _builtins.str
+    unix_seconds: _builtins.int
+    count: _builtins.int
+    """How many of the pod's requests in a row were refused."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        name: _builtins.str = ...,
+        pod_uid: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        message: _builtins.str = ...,
+        unix_seconds: _builtins.int = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "message", b"message", "name", b"name", "namespace", b"namespace", "pod_uid", b"pod_uid", "reason", b"reason", "unix_seconds", b"unix_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Refusal: _TypeAlias = Refusal  # noqa: Y015
+
+@_typing.final
+class ContainerReason(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContainerReason: _TypeAlias = ContainerReason  # noqa: Y015
+
+@_typing.final
+class CgroupValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CGROUP_FIELD_NUMBER: _builtins.int
+    SETTING_FIELD_NUMBER: _builtins.int
+    WANTED_FIELD_NUMBER: _builtins.int
+    PRESENT_FIELD_NUMBER: _builtins.int
+    DIFFERS_FIELD_NUMBER: _builtins.int
+    cgroup: _builtins.str
+    setting: _builtins.str
+    """Such as "cpuset", "cpu.quota" or "memory"; "cgroup" is its existence."""
+    wanted: _builtins.str
+    present: _builtins.str
+    differs: _builtins.bool
+    """The next periodic pass would change it."""
+    def __init__(
+        self,
+        *,
+        cgroup: _builtins.str = ...,
+        setting: _builtins.str = ...,
+        wanted: _builtins.str = ...,
+        present: _builtins.str = ...,
+        differs: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup", b"cgroup", "differs", b"differs", "present", b"present", "setting", b"setting", "wanted", b"wanted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CgroupValue: _TypeAlias = CgroupValue  # noqa: Y015
+
+@_typing.final
 class WatchPodsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -64,6 +64,11 @@ class ResourceManagerStub:
                 request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ListPodsRequest.SerializeToString,
                 response_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ListPodsResponse.FromString,
                 _registered_method=True)
+        self.ExplainPod = channel.unary_unary(
+                '/corelet.v1.ResourceManager/ExplainPod',
+                request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ExplainPodRequest.SerializeToString,
+                response_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ExplainPodResponse.FromString,
+                _registered_method=True)
         self.WatchPods = channel.unary_stream(
                 '/corelet.v1.ResourceManager/WatchPods',
                 request_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.WatchPodsRequest.SerializeToString,
@@ -175,6 +180,13 @@ class ResourceManagerServicer:
 
     def ListPods(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExplainPod(self, request, context):
+        """Says why a pod has its CPUs or was lately refused, and reads its cgroups. It changes nothing.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -305,6 +317,11 @@ def add_ResourceManagerServicer_to_server(servicer, server):
                     servicer.ListPods,
                     request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ListPodsRequest.FromString,
                     response_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ListPodsResponse.SerializeToString,
+            ),
+            'ExplainPod': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExplainPod,
+                    request_deserializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ExplainPodRequest.FromString,
+                    response_serializer=corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ExplainPodResponse.SerializeToString,
             ),
             'WatchPods': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchPods,
@@ -517,6 +534,33 @@ class ResourceManager:
             '/corelet.v1.ResourceManager/ListPods',
             corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ListPodsRequest.SerializeToString,
             corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ListPodsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExplainPod(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/corelet.v1.ResourceManager/ExplainPod',
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ExplainPodRequest.SerializeToString,
+            corelet_dot_proto_dot_v1_dot_resource__manager__pb2.ExplainPodResponse.FromString,
             options,
             channel_credentials,
             insecure,

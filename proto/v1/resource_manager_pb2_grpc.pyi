@@ -49,6 +49,8 @@ class ResourceManagerStub:
     GetPod: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.GetPodRequest, _resource_manager_pb2.GetPodResponse]
     """Returns one pod, or NOT_FOUND."""
     ListPods: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.ListPodsRequest, _resource_manager_pb2.ListPodsResponse]
+    ExplainPod: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.ExplainPodRequest, _resource_manager_pb2.ExplainPodResponse]
+    """Says why a pod has its CPUs or was lately refused, and reads its cgroups. It changes nothing."""
     WatchPods: _grpc.UnaryStreamMultiCallable[_resource_manager_pb2.WatchPodsRequest, _resource_manager_pb2.WatchPodsResponse]
     """Sends every pod, then each change. A slow reader gets several changes in one message."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.GetStatusRequest, _resource_manager_pb2.GetStatusResponse]
@@ -101,6 +103,8 @@ class ResourceManagerAsyncStub(ResourceManagerStub):
     GetPod: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.GetPodRequest, _resource_manager_pb2.GetPodResponse]  # type: ignore[assignment]
     """Returns one pod, or NOT_FOUND."""
     ListPods: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.ListPodsRequest, _resource_manager_pb2.ListPodsResponse]  # type: ignore[assignment]
+    ExplainPod: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.ExplainPodRequest, _resource_manager_pb2.ExplainPodResponse]  # type: ignore[assignment]
+    """Says why a pod has its CPUs or was lately refused, and reads its cgroups. It changes nothing."""
     WatchPods: _aio.UnaryStreamMultiCallable[_resource_manager_pb2.WatchPodsRequest, _resource_manager_pb2.WatchPodsResponse]  # type: ignore[assignment]
     """Sends every pod, then each change. A slow reader gets several changes in one message."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.GetStatusRequest, _resource_manager_pb2.GetStatusResponse]  # type: ignore[assignment]
@@ -180,6 +184,14 @@ class ResourceManagerServicer(metaclass=_abc_1.ABCMeta):
         request: _resource_manager_pb2.ListPodsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_resource_manager_pb2.ListPodsResponse, _abc.Awaitable[_resource_manager_pb2.ListPodsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ExplainPod(
+        self,
+        request: _resource_manager_pb2.ExplainPodRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_resource_manager_pb2.ExplainPodResponse, _abc.Awaitable[_resource_manager_pb2.ExplainPodResponse]]:
+        """Says why a pod has its CPUs or was lately refused, and reads its cgroups. It changes nothing."""
 
     @_abc_1.abstractmethod
     def WatchPods(
