@@ -1,6 +1,7 @@
 """Keeping the ledger's settings true to the configuration and the machine, as either changes."""
 
 import dataclasses
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -102,8 +103,9 @@ class Reconfigurer:
         options, old = self._options, self.config
         for path in options.config:
             # A pipe that was read at start-up would now look like an empty file, or block.
-            if path.exists() and not (path.is_file() or path.is_dir()):
-                raise InputError(f"{path}: only a file or a folder can be read again")
+            with suppress(OSError):  # The reader words these.
+                if path.exists() and not (path.is_file() or path.is_dir()):
+                    raise InputError(f"{path}: only a file or a folder can be read again")
         new = load_config(options.config)
         was, now = (_fixed_at_start(options, each) for each in (old, new))
         for name, value in was.items():

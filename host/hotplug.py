@@ -10,7 +10,7 @@ from ..cpumanager.topology import Topology
 from .kernel_files import read_cpu_list
 from .machine import Machine, read_amounts, read_machine
 
-_START_TRIES: Final = 5
+_START_RETRIES: Final = 4
 _START_PAUSE_SECONDS: Final = 0.05
 
 
@@ -24,13 +24,14 @@ class Hardware:
     def __init__(self, path: Path | None) -> None:
         self._path = Path("/") if path is None else path
         self._cpus = self._path / "sys/devices/system/cpu"
-        self._is_folder = self._path.is_dir()
         self._settled = False
-        for _ in range(_START_TRIES):
-            self.machine, whole = self._read()
-            if whole:
+        self.machine = read_machine(path)
+        self._is_folder = self.machine.root is not None
+        for _ in range(_START_RETRIES):
+            if self._is_whole(self.machine):
                 break
             time.sleep(_START_PAUSE_SECONDS)
+            self.machine = read_machine(path)
 
     def cpus_changed(self) -> bool:
         """Tell whether CPUs have come or gone since `machine` was read. It reads one small file."""
@@ -50,8 +51,7 @@ class Hardware:
             # Losses count at once, even if the rest turns out to be unreadable.
             if remaining := last.topology.online & (self._online() or last.topology.online):
                 self._adopt(replace(last, topology=_narrowed(last.topology, remaining)))
-            machine, whole = self._read()
-            if whole:
+            if self._is_whole(machine := read_machine(self._path)):
                 self._adopt(machine)
                 self._settled = machine.topology == last.topology
         return self.machine
@@ -61,15 +61,12 @@ class Hardware:
         present = self.machine.present | machine.present
         self.machine = replace(machine, offline=present - machine.topology.online)
 
-    def _read(self) -> tuple[Machine, bool]:
-        """Return a reading, and whether no CPU was on its way in or out."""
-        before = self._online()
-        machine = read_machine(self._path)
-        if before is None:
-            return machine, True
-        online = machine.topology.online
+    def _is_whole(self, reading: Machine) -> bool:
+        """Tell whether no CPU was on its way in or out of a reading that has just been made."""
+        if (online := self._online()) is None:
+            return True
         described = {(self._cpus / f"cpu{cpu}/topology").is_dir() for cpu in online}
-        return machine, before == online == self._online() and len(described) == 1
+        return online == reading.topology.online and len(described) == 1
 
     def _online(self) -> CpuSet | None:
         return read_cpu_list(self._cpus / "online") if self._is_folder else None

@@ -1,4 +1,4 @@
-"""How much input corelet reads. Each limit is far above real use; docs/limits.md lists them."""
+"""How much input corelet reads. Each limit is far above real use: see docs/guarantees.md."""
 
 from typing import Final
 
