@@ -1,26 +1,24 @@
 """The Kubernetes API server: a watch of this node's pods, and Events. Nothing depends on it."""
 
 import asyncio
-import contextlib
 import hashlib
-import random
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Final, NoReturn
 
 import msgspec
 import structlog
-from lightkube import ApiError, AsyncClient, KubeConfig
+from lightkube import ApiError, AsyncClient
 from lightkube.generic_resource import create_namespaced_resource
 
 from ..kube.decode import pod_from_json
 from ..kube.errors import InputError
 from ..kube.pod import Pod
 from ..proto.v1 import resource_manager_pb2 as api
-from .errors import Outage, cause_of
+from .api_connection import ApiConnection, read_kubeconfig
+from .errors import cause_of
 
 log = structlog.get_logger()
 
@@ -28,27 +26,20 @@ log = structlog.get_logger()
 _Pod: Any = create_namespaced_resource("", "v1", "Pod", "pods")
 _Event: Any = create_namespaced_resource("", "v1", "Event", "events")
 
-_FIRST_PAUSE: Final = 0.5
-_LONGEST_PAUSE: Final = 15.0
-_RELIST_SECONDS: Final = 1800.0
-"""A watch can die in silence, and a kubelet's certificate is replaced on disk, so each one ends."""
 _REPEAT_SECONDS: Final = 600.0
 """The kubelet retries a refused pod every few seconds. One Event in this time is enough."""
 
 
 class ApiServer:
     def __init__(self, kubeconfig: Path | None, node_name: str) -> None:
-        """Without a kubeconfig, use the service account of the pod that this runs in."""
-        self._kubeconfig = kubeconfig
+        self._connection = ApiConnection(kubeconfig, "the API server")
         self._node_name = node_name
         self._pods: dict[str, Pod] = {}
         self._state = asyncio.Condition()
-        self._doubted = asyncio.Event()
         self._tried = False
         self._watching = False
         self._events: asyncio.Queue[Any] = asyncio.Queue(maxsize=100)
         self._warned: dict[tuple[str, str], float] = {}
-        self._outage = Outage("the API server", kubeconfig or "service account")
 
     async def find(self, uid: str, deadline: float, *, expected: bool) -> Pod | None:
         """Return a pod. One that is `expected` is waited for, unless the watch is down."""
@@ -58,7 +49,8 @@ class ApiServer:
                     lambda: uid in self._pods or (self._tried and not (expected and self._watching))
                 )
         except TimeoutError:
-            self._doubted.set()  # The kubelet has heard of the pod, so this watch may be dead.
+            # The kubelet has heard of the pod, so this watch may be dead.
+            self._connection.doubted.set()
         return self._pods.get(uid)
 
     def warn(self, sandbox: api.Sandbox, reason: str, message: str) -> None:
@@ -70,45 +62,17 @@ class ApiServer:
             self._events.put_nowait(self._event(sandbox, reason, message))
 
     async def run(self, on_listed: Callable[[], None]) -> NoReturn:
-        pause = 0.0
-        while True:
-            began = time.monotonic()
-            try:
-                await self._connect(on_listed)
-            # A kubeconfig may be absent or half written, and TLS and HTTP have many ways to fail.
-            except* Exception as errors:
-                if errors.split(_is_routine)[1] is not None:
-                    self._outage.failed(errors)
-                    await self._announce(watching=False)
-            lasted = time.monotonic() - began >= _LONGEST_PAUSE
-            pause = 0.0 if lasted else min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
-            # Every node loses the API server at the same moment; they must not return together.
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
-
-    async def _connect(self, on_listed: Callable[[], None]) -> None:
-        async with await asyncio.to_thread(self._client) as client, asyncio.TaskGroup() as tasks:
-            work = [
-                tasks.create_task(self._watch(client, on_listed)),
-                tasks.create_task(self._post_events(client)),
-            ]
-            await asyncio.sleep(_LONGEST_PAUSE)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RELIST_SECONDS * random.uniform(0.5, 1)):
-                    await self._doubted.wait()
-            for task in work:
-                task.cancel()
-
-    def _client(self) -> AsyncClient:
-        if self._kubeconfig is None:
-            return AsyncClient(KubeConfig.from_service_account())
-        return AsyncClient(_read_kubeconfig(self._kubeconfig))
+        await self._connection.run(
+            lambda client: [self._watch(client, on_listed), self._post_events(client)],
+            on_lost=lambda: self._announce(watching=False),
+        )
 
     async def _watch(self, client: AsyncClient, on_listed: Callable[[], None]) -> None:
         fields: dict[str, Any] = {"spec.nodeName": self._node_name}
         listing = client.list(_Pod, namespace="*", fields=fields)
         self._pods = {pod.uid: pod async for item in listing if (pod := _reduce(item))}
-        self._doubted.clear()
-        self._outage.over()
+        self._connection.doubted.clear()
+        self._connection.outage.over()
         await self._announce(watching=True)
         on_listed()
         async for change, item in client.watch(
@@ -160,7 +124,7 @@ def list_pods(kubeconfig: Path, node_name: str, seconds: float) -> str:
     """Ask once for a node's pods, and return them as JSON, or raise InputError."""
 
     async def ask() -> list[Any]:
-        async with asyncio.timeout(seconds), AsyncClient(_read_kubeconfig(kubeconfig)) as client:
+        async with asyncio.timeout(seconds), AsyncClient(read_kubeconfig(kubeconfig)) as client:
             listing = client.list(_Pod, namespace="*", fields={"spec.nodeName": node_name})
             return [{**item, "kind": "Pod"} async for item in listing]
 
@@ -168,14 +132,6 @@ def list_pods(kubeconfig: Path, node_name: str, seconds: float) -> str:
         return msgspec.json.encode(asyncio.run(ask())).decode()
     except Exception as error:
         raise InputError(f"cannot list pods with {kubeconfig}: {cause_of(error)}") from None
-
-
-def _read_kubeconfig(path: Path) -> Any:
-    try:
-        return KubeConfig.from_file(path).get()
-    except Exception as error:
-        # A parser's message can quote the file, which holds credentials.
-        raise InputError(f"missing, or not a kubeconfig ({type(error).__name__})") from None
 
 
 def _reduce(item: dict[str, Any]) -> Pod | None:
@@ -187,8 +143,3 @@ def _reduce(item: dict[str, Any]) -> Pod | None:
         return None
     # Whether a pod has ended is for its runtime to say.
     return msgspec.structs.replace(pod, finished=False)
-
-
-def _is_routine(error: BaseException) -> bool:
-    """The watch has fallen behind the server's history, and listing again is all that it needs."""
-    return isinstance(error, ApiError) and error.status.code == HTTPStatus.GONE

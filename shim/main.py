@@ -45,11 +45,13 @@ async def run_proxy(options: Options, listen: Path, on_ready: Callable[[], None]
 
 
 def _core(options: Options) -> Core:
-    api_server = None
+    link = Link(options.socket, options.period)
+    api_server = backstop = None
     if options.kubeconfig or options.service_account:
         from .apiserver import ApiServer  # lightkube takes longer to import than all the rest.
+        from .backstop import Backstop
 
         api_server = ApiServer(options.kubeconfig, options.node_name)
-    link = Link(options.socket, options.period)
+        backstop = Backstop(options.kubeconfig, link)
     link.settings.on_daemon_down = options.on_daemon_down_at_first
-    return Core(link, Specs(link, options.node_name, api_server), options.on_daemon_down)
+    return Core(link, Specs(link, options.node_name, api_server, backstop), options.on_daemon_down)

@@ -20,22 +20,33 @@ from .static_pods import find_static_pod
 
 if TYPE_CHECKING:
     from .apiserver import ApiServer
+    from .backstop import Backstop
 
 _LONGEST_WAIT: Final = 0.9
 """Seconds. The promise is one, and the rest is for the daemon's answer."""
 
 
 class Specs:
-    def __init__(self, link: Link, node_name: str, api_server: "ApiServer | None") -> None:
+    def __init__(
+        self,
+        link: Link,
+        node_name: str,
+        api_server: "ApiServer | None",
+        backstop: "Backstop | None",
+    ) -> None:
         self._link = link
         self._node_name = node_name
         self._api_server = api_server
+        self._backstop = backstop
         self._hints = Hints()
 
     async def run(self) -> None:
-        if self._api_server is not None:
-            # Pods that were inferred while the API server was away can now get their specs.
-            await self._api_server.run(on_listed=self._link.resynchronize)
+        async with asyncio.TaskGroup() as tasks:
+            if self._api_server is not None:
+                # Pods that were inferred while the API server was away can now get their specs.
+                tasks.create_task(self._api_server.run(on_listed=self._link.resynchronize))
+            if self._backstop is not None:
+                tasks.create_task(self._backstop.run())
 
     def report(self, sandbox: Sandbox, reason: str, message: str) -> None:
         """Show a refusal in `kubectl describe pod`."""
