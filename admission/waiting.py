@@ -22,7 +22,7 @@ from .refusal import Refusal
 
 MAX_WAITING: Final = 256
 
-HOPELESS: Final = ("Infeasible", "KubeletMode")
+HOPELESS: Final = ("Infeasible", "IsolationInvalid", "KubeletMode")
 """The reasons that lie in the request itself, which no wait will cure."""
 
 

@@ -28,6 +28,7 @@ class Mark(NamedTuple):
 
 SHARED: Final = Mark(".", dim=True)
 RESERVED: Final = Mark("r")
+ISOLATED: Final = Mark("i")
 
 
 def pod_marks() -> Iterator[Mark]:

@@ -6,7 +6,7 @@ import click
 
 from ..cpumanager.cpuset import CpuSet
 from ..proto.v1 import resource_manager_pb2 as api
-from .cpu_map import RESERVED, SHARED, Mark, draw_cpus, pod_marks
+from .cpu_map import ISOLATED, RESERVED, SHARED, Mark, draw_cpus, pod_marks
 from .output import printable, table
 
 
@@ -18,7 +18,9 @@ def draw_node(status: api.GetStatusResponse, *, holders_only: bool = False) -> I
     yield ""
     holders = [pod for pod in status.pods if pod.cpus]
     by_uid = dict(zip((pod.uid for pod in holders), pod_marks(), strict=False))
-    by_cpu = dict.fromkeys(CpuSet.parse(status.reserved), RESERVED)
+    pool = CpuSet.parse(status.default_cpu_set)
+    by_cpu = {cpu.id: ISOLATED for cpu in status.cpus if cpu.id not in pool}
+    by_cpu.update(dict.fromkeys(CpuSet.parse(status.reserved), RESERVED))
     for pod in holders:
         by_cpu.update(dict.fromkeys(CpuSet.parse(",".join(pod.cpus.values())), by_uid[pod.uid]))
     yield from draw_cpus(status.cpus, by_cpu)

@@ -62,13 +62,23 @@ def reset(
     folder, report = Folder(state_dir), _Report()
     with ExitStack() as stack:
         _hold(folder, stack)
-        _reset_host(Originals(folder, boot_id()), report)
+        saved = Store(folder, boot_id()).load().saved or Saved()
+        site = saved.site if saved.boot_id == boot_id() else None
+        if beside_kubelet:
+            driver = cgroup_driver or loaded.cgroup_driver or default_driver()
+            site = Site(driver, cgroup_root or loaded.cgroup_root or "/")
+        elif saved.site is None and any(entry.sandbox_id for entry in saved.entries):
+            warn("this looks like a kubelet's node: give --config, or its cgroups stay narrowed")
+        _reset_host(Originals(folder, boot_id()), site, report)
         try:
-            if beside_kubelet:
-                driver = cgroup_driver or loaded.cgroup_driver or default_driver()
-                _widen_pool(Site(driver, cgroup_root or loaded.cgroup_root or "/"), report)
-            else:
-                _remove_cgroups(folder, report, with_pods=remove_pods)
+            if site and beside_kubelet:
+                _widen_pool(site, report)
+            elif site:
+                _remove_cgroups(site, report, with_pods=remove_pods)
+            if remove_pods and saved.entries:
+                for name in (PREVIOUS, FILE):
+                    folder.unlink(name)
+                report.tell(f"removed: the pods in {state_dir / FILE}")
         except (CgroupError, OSError) as error:
             report.failures.append(str(error))
     if report.failures:
@@ -97,11 +107,11 @@ def _hold(folder: Folder, stack: ExitStack) -> None:
         raise Failure(f"{folder.path}: {error.strerror}", BAD_INPUT) from None
 
 
-def _reset_host(originals: Originals, report: _Report) -> None:
+def _reset_host(originals: Originals, site: Site | None, report: _Report) -> None:
     try:
         if not (records := originals.load()):
             return
-        with closing(this_host()) as host:
+        with closing(this_host(site)) as host:
             for kind, outcome in host.put_back(Tuner(originals, records)):
                 for line in _lines(kind, outcome):
                     report.tell(line)
@@ -132,23 +142,13 @@ def _widen_pool(site: Site, report: _Report) -> None:
         report.failures.append(str(error))
 
 
-def _remove_cgroups(folder: Folder, report: _Report, *, with_pods: bool) -> None:
-    """Only those that the state file says corelet made, in this boot."""
-    saved = Store(folder, boot_id()).load().saved or Saved()
-    if saved.site is None and any(entry.sandbox_id for entry in saved.entries):
-        warn("this looks like a kubelet's node: give --config, or its cgroups stay narrowed")
-        return
-    if saved.site is not None and saved.boot_id == boot_id():
-        with closing(_open(saved.site, standalone=True)) as enforcer:
-            existed = enforcer.census(_no_pods()) is not None
-            if not enforcer.dismantle(unless_occupied=not with_pods):
-                report.tell(f"kept: the pods under {saved.site}; --remove-pods kills them")
-            elif existed:
-                report.tell(f"removed: the cgroups under {saved.site}")
-    if with_pods and saved.entries:
-        for name in (PREVIOUS, FILE):
-            folder.unlink(name)
-        report.tell(f"removed: the pods in {folder.path / FILE}")
+def _remove_cgroups(site: Site, report: _Report, *, with_pods: bool) -> None:
+    with closing(_open(site, standalone=True)) as enforcer:
+        existed = enforcer.census(_no_pods()) is not None
+        if not enforcer.dismantle(unless_occupied=not with_pods):
+            report.tell(f"kept: the pods under {site}; --remove-pods kills them")
+        elif existed:
+            report.tell(f"removed: the cgroups under {site}")
 
 
 def _no_pods() -> Wanted:

@@ -34,6 +34,10 @@ def list_threads(pids: Iterable[int]) -> list[Thread]:
     return sorted(threads, key=lambda each: (each.started, each.pid, each.id != each.pid))
 
 
+def affinity(thread_id: int) -> CpuSet:
+    return CpuSet.of(os.sched_getaffinity(thread_id))
+
+
 def set_affinity(thread_id: int, cpus: CpuSet) -> None:
     import psutil  # A daemon that leaves the host alone never needs it.
 
@@ -75,7 +79,7 @@ def _threads_of(pid: int) -> Iterator[Thread]:
                 parent_pid=parent,
                 started=started,
                 command=command,
-                cpus=CpuSet.of(os.sched_getaffinity(each)),
+                cpus=affinity(each),
                 of_kernel=bool(flags & _PF_KTHREAD),
                 fixed=bool(flags & _PF_NO_SETAFFINITY),
             )

@@ -3,7 +3,7 @@
 An admission is acknowledged only once its pod is isolated, and is undone if it cannot be.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Final
 
@@ -83,15 +83,17 @@ class IsolatingEnforcer:
         self._make_way(needs)
         repairs = self._cgroups.repair(wanted, uids)
         failures = self._tune(needs, tuple(Measure) if uids is None else _OF_A_POD)
+        errors = [CgroupError(_worded(*each)) for each in failures]
         if uids is None:
             self._met = self._tried = needs
-        errors = [CgroupError(_worded(*each)) for each in failures]
         return Repairs(repairs.fixed, [*repairs.errors, *errors])
 
     def attach(self, wanted: Wanted, uid: str, container_name: str, pid: int) -> str:
         path = self._cgroups.attach(wanted, uid, container_name, pid)
         if Measure.MEMORY in wanted.isolation.get(uid, ()):  # Its scope has only now been made.
-            self._tune(self._needs(wanted), [Measure.MEMORY])
+            for measure, failure in self._tune(self._needs(wanted), [Measure.MEMORY]):
+                if path.startswith(failure.pod):
+                    raise IsolationError(_worded(measure, failure))
         return path
 
     def close(self) -> None:
@@ -119,16 +121,17 @@ class IsolatingEnforcer:
         for panel in (self._host.partitions, self._host.exclusive):
             self._tuner.tune(panel, staying)
 
-    def _tune(self, needs: Needs, measures: Collection[Measure]) -> list[tuple[Measure, Failure]]:
-        failures = []
+    def _tune(
+        self, needs: Needs, measures: Collection[Measure]
+    ) -> Iterator[tuple[Measure, Failure]]:
+        """Tune one panel after another, for as long as the caller takes the failures."""
         for panel in self._host.panels:
             if panel.measure in measures:
                 outcome = self._tuner.tune(panel, needs.get(panel.measure, _NO_NEED))
-                failures += [(panel.measure, failure) for failure in outcome.failures]
                 if outcome.turned:
                     _log.info("tuned", setting=panel.kind, of=listed(d for d, _ in outcome.turned))
                 self._noise.note(panel.kind, outcome.excused)
-        return failures
+                yield from ((panel.measure, failure) for failure in outcome.failures)
 
 
 def _worded(measure: Measure, failure: Failure) -> str:

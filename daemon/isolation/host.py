@@ -7,7 +7,9 @@ from pathlib import Path
 from ...cgroups.cpusets import Cpusets
 from ...cgroups.drivers import default_driver
 from ...cgroups.files import Files
+from ...cgroups.names import Names
 from ...host.cpu_lists import CpuLists
+from ...state.codec import Site
 from ...systemd.bus import Bus
 from .cpusets import ExclusivePanel, MemoryPanel, PartitionPanel
 from .dials import Need, Panel
@@ -47,6 +49,7 @@ class Host:
         self._cpusets.close()
 
 
-def this_host(kubepods: str = "") -> Host:
+def this_host(site: Site | None) -> Host:
+    kubepods = Names(site.root, systemd=site.driver == "systemd").kubepods if site else ""
     bus = Bus() if default_driver() == "systemd" else None
     return Host(Cpusets(Files(), time, bus), Path("/"), kubepods)

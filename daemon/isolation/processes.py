@@ -5,20 +5,24 @@ New processes need nothing more: they inherit either from whatever starts them.
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Final
+
+import structlog
 
 from ...admission.wishes import Measure
 from ...cgroups.cpusets import CPUS, Cpusets
 from ...cpumanager.cpuset import CpuSet
 from ...host.cpu_lists import CpuLists
 from ...host.processes import pid_namespace
-from ...host.threads import Thread, list_threads, set_affinity
+from ...host.threads import Thread, affinity, list_threads, set_affinity
 from ...state.originals import Record
 from .dials import Dial, Need, Unavailable, unchanged
 
 HOST_UNITS: Final = ("/init.scope", "/system.slice", "/user.slice")
 
 _FIRST_PID_NAMESPACE: Final = 0xEFFFFFFC  # PROC_PID_INIT_INO
+_log = structlog.get_logger()
 
 
 class UnitPanel:
@@ -46,10 +50,16 @@ class UnitPanel:
             yield Dial(unit, self._cpusets.allowed_cpus(unit), aim, unit.removeprefix("/"))
 
     def write(self, name: str, value: CpuSet) -> None:
+        before = self._effective(name)
+        threads = list_threads(self._cpusets.processes(name, ()) - {0})
         if value:
             self._cpusets.confine(name, CPUS, value)
         else:
             self._cpusets.release(name, CPUS, self._cpus.possible())
+        _keep_choices([each for each in threads if each.cpus != before], self._effective(name))
+
+    def _effective(self, unit: str) -> CpuSet:
+        return self._cpusets.effective(unit, CPUS) or self._cpusets.effective("", CPUS)
 
 
 class ThreadPanel:
@@ -82,12 +92,13 @@ class ThreadPanel:
 
         for thread in threads:
             starter = thread.parent_pid if thread.id == thread.pid else thread.pid
+            starters = () if thread.fixed else (starter, 1)  # An orphan's is long gone.
             yield Dial(
                 _name(thread),
                 thread.cpus | blind if ordinary <= thread.cpus else thread.cpus,
                 unchanged if thread.fixed else aim,
-                f"{thread.command} ({thread.id})",
-                parents=tuple(leaders[pid] for pid in (starter, 1) if pid in leaders),
+                _label(thread),
+                parents=tuple(leaders[pid] for pid in starters if pid in leaders),
                 blind=blind,
                 excuse="kernel threads that are bound to CPUs"
                 if thread.of_kernel
@@ -96,6 +107,20 @@ class ThreadPanel:
 
     def write(self, name: str, value: CpuSet) -> None:
         set_affinity(int(name.partition("@")[0]), value)
+
+
+def _keep_choices(pinned: list[Thread], allowed: CpuSet) -> None:
+    """Before Linux 6.2, a new cpuset replaces the affinity that each thread chose."""
+    for thread in pinned:
+        with suppress(OSError):
+            if not thread.cpus & allowed:
+                _log.warning("moved, though it had pinned itself", thread=_label(thread))
+            elif not allowed <= thread.cpus and affinity(thread.id) == allowed:
+                set_affinity(thread.id, thread.cpus & allowed)
+
+
+def _label(thread: Thread) -> str:
+    return f"{thread.command} ({thread.id})"
 
 
 def _name(thread: Thread) -> str:

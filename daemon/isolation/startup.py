@@ -9,7 +9,6 @@ import structlog
 
 from ...admission.ledger import Ledger
 from ...cgroups.enforcer import Enforcer
-from ...cgroups.names import Names
 from ...host.threads import confine_this_process
 from ...state.codec import Site
 from ...state.errors import DamagedState
@@ -25,9 +24,8 @@ _log = structlog.get_logger()
 
 
 def isolating(cgroups: Enforcer, site: Site, originals: Originals, noise: Noise) -> Enforcer:
-    kubepods = Names(site.root, systemd=site.driver == "systemd").kubepods
     tuner = Tuner(originals, _recorded(originals))
-    return cast("Enforcer", IsolatingEnforcer(cgroups, tuner, partial(this_host, kubepods), noise))
+    return cast("Enforcer", IsolatingEnforcer(cgroups, tuner, partial(this_host, site), noise))
 
 
 def stay_on_reserved(engine: Engine, writer: Writer, period: Callable[[], float]) -> None:

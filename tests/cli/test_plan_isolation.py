@@ -6,22 +6,23 @@ import tarfile
 import pytest
 
 from corelet.cpumanager.cpuset import CpuSet
+from corelet.cpumanager.topology import Topology
 from support.cli import invoke
 from support.daemon import EIGHT_CPUS
-from support.machines import machine, write_sysfs
+from support.machines import flat, machine, write_sysfs
 from support.paths import public_data
 from support.pods import manifest
 
 
 @pytest.fixture
 def plan(tmp_path):
-    def run(topology, config, *pods):
+    def run(topology, config, *pods, output="json"):
         if isinstance(topology, str):
             with tarfile.open(public_data(f"sysfs/{topology}.tar.gz")) as archive:
                 archive.extractall(topology := tmp_path / "dump", filter="data")
         (tmp_path / "config.json").write_text(json.dumps(config))
         listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": pods})
-        flags = ("--topology", topology, "--config", tmp_path / "config.json", "-o", "json")
+        flags = ("--topology", topology, "--config", tmp_path / "config.json", "-o", output)
         return invoke("plan", "-", *flags, input=listing)
 
     return run
@@ -43,6 +44,13 @@ def test_isolcpus_stay_out_of_the_reservation_the_pool_and_ordinary_grants(plan)
     assert (len(plain), str(asks), done.stderr) == (100, "4-7,60-63", "")
     first_pool = CpuSet.parse(json.loads(done.stdout)["results"][0]["defaultCpuSet"])
     assert (len(first_pool), bool(first_pool & asks)) == (4, False)
+
+
+def test_the_map_shows_which_cpus_are_kept_for_those_that_ask(plan, tmp_path):
+    root = write_sysfs(tmp_path, Topology(flat(4).cpus.values(), isolated=CpuSet.parse("2-3")))
+    asking = manifest("asks", 1, annotations={"corelet/isolated-cpus": "true"})
+    done = plan(root, {"corelet": {"isolatedCpus": "on-request"}}, asking, output="text")
+    assert "0:r 1:. 2:A 3:i" in done.stdout
 
 
 def test_isolcpus_get_a_warning_by_default(plan):
