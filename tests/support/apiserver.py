@@ -143,9 +143,9 @@ def api_server(folder, *flags):
 
 
 @contextmanager
-def scheduler(folder, *flags):
+def scheduler(folder, *flags, program=None):
     """Run the real scheduler against the API server that was started in `folder`."""
-    program = kubernetes_programs.find("kube-scheduler")
+    program = program or kubernetes_programs.find("kube-scheduler")
     options = (f"--kubeconfig={folder}/kubeconfig", "--leader-elect=false", "--secure-port=0")
     with running([program, *options, *flags], folder / "kube-scheduler.log"):
         yield

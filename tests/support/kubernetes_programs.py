@@ -13,7 +13,7 @@ VERSION = "1.34.3"
 PACKAGES = (*(f"kubernetes-{part}={VERSION}" for part in ("node", "server", "client")), "etcd")
 
 
-def install():
+def install(packages=PACKAGES):
     """Return the folder of the programs, after installing them in the cache if they are absent."""
 
     def build(folder):
@@ -21,9 +21,9 @@ def install():
         if installer is None:
             raise RuntimeError("Kubernetes comes from conda-forge: install micromamba or conda")
         create = [installer, "create", "--yes", "--quiet", "--prefix", folder / "env"]
-        subprocess.run([*create, "--override-channels", "-c", "conda-forge", *PACKAGES], check=True)
+        subprocess.run([*create, "--override-channels", "-c", "conda-forge", *packages], check=True)
 
-    return cached("kubernetes", PACKAGES, build) / "env" / "bin"
+    return cached("kubernetes", packages, build) / "env" / "bin"
 
 
 def find(name):
