@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
@@ -13,7 +15,6 @@ from ..cgroups.errors import CgroupError
 from ..cgroups.wanted import NodeLimits, Wanted
 from ..cpumanager.cpuset import CpuSet
 from ..daemon.config import Mode, load_config
-from ..daemon.isolation.dials import Dial
 from ..daemon.isolation.host import this_host
 from ..daemon.isolation.noise import listed
 from ..daemon.isolation.tuner import Outcome, Tuner
@@ -24,8 +25,8 @@ from ..state.errors import DamagedState
 from ..state.folder import Folder
 from ..state.originals import Originals
 from ..state.store import FILE, PREVIOUS, Store
-from .options import config_option, state_dir_option
-from .output import BAD_INPUT, DAEMON_FAILED, REFUSED, Failure, printable, show, warn
+from .options import config_option, output_option, state_dir_option
+from .output import BAD_INPUT, DAEMON_FAILED, REFUSED, Failure, printable, show, show_json, warn
 
 
 @click.command()
@@ -38,12 +39,14 @@ from .output import BAD_INPUT, DAEMON_FAILED, REFUSED, Failure, printable, show,
 )
 @click.option("--cgroup-root", metavar="PATH", help="Beside a kubelet, as given to serve.")
 @click.option("--remove-pods", is_flag=True, help="Standalone: also kill and forget every pod.")
+@output_option
 def reset(
     config: tuple[Path, ...],
     state_dir: Path,
     cgroup_driver: str | None,
     cgroup_root: str | None,
     remove_pods: bool,
+    output: str,
 ) -> None:
     """Put back every host setting that corelet changed. Stop the daemon first.
 
@@ -78,23 +81,32 @@ def reset(
             if remove_pods and saved.entries:
                 for name in (PREVIOUS, FILE):
                     folder.unlink(name)
-                report.tell(f"removed: the pods in {state_dir / FILE}")
+                report.results.append(_Result("removed", "pods", "", [str(state_dir / FILE)]))
         except (CgroupError, OSError) as error:
             report.failures.append(str(error))
+    if output == "json":
+        show_json({"results": [r._asdict() for r in report.results], "failures": report.failures})
+    elif report.results or not report.failures:
+        show([printable(str(result)) for result in report.results] or ["Nothing to put back."])
     if report.failures:
         raise Failure(f"not everything was put back: {'; '.join(report.failures)}", DAEMON_FAILED)
-    if not report.told:
-        show(["Nothing to put back."])
 
 
+class _Result(NamedTuple):
+    outcome: str
+    setting: str
+    value: str
+    of: list[str]
+
+    def __str__(self) -> str:
+        value = "" if self.outcome == "removed" else f": {self.value or 'unset'}"
+        return f"{self.outcome} {self.setting} of {listed(self.of)}{value}"
+
+
+@dataclass
 class _Report:
-    def __init__(self) -> None:
-        self.told = False
-        self.failures: list[str] = []
-
-    def tell(self, line: str) -> None:
-        self.told = True
-        show([printable(line)])
+    results: list[_Result] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
 
 
 def _hold(folder: Folder, stack: ExitStack) -> None:
@@ -113,42 +125,37 @@ def _reset_host(originals: Originals, site: Site | None, report: _Report) -> Non
             return
         with closing(this_host(site)) as host:
             for kind, outcome in host.put_back(Tuner(originals, records)):
-                for line in _lines(kind, outcome):
-                    report.tell(line)
-                for failure in outcome.failures:
-                    report.failures.append(failure.message)
+                report.results += _results(kind, outcome)
+                report.failures += [failure.message for failure in outcome.failures]
     except DamagedState as error:
         report.failures.append(f"{error}. A reboot clears every host setting")
     except CgroupError as error:
         report.failures.append(str(error))
 
 
-def _lines(kind: str, outcome: Outcome) -> Iterator[str]:
+def _results(kind: str, outcome: Outcome) -> Iterator[_Result]:
     kept = [(dial, dial.value) for dial in outcome.kept]
-    for verdict, turns in (("put back", outcome.turned), ("kept, as changed since", kept)):
-        by_value: dict[CpuSet, list[Dial]] = defaultdict(list)
+    for verdict, turns in (("restored", outcome.turned), ("kept", kept)):
+        by_value: dict[CpuSet, list[str]] = defaultdict(list)
         for dial, value in turns:
-            by_value[value - dial.blind].append(dial)
-        for value, dials in by_value.items():
-            yield f"{verdict}: {kind} {value or 'none'} for {listed(dials)}"
+            by_value[value - dial.blind].append(str(dial))
+        yield from (_Result(verdict, kind, str(value), of) for value, of in by_value.items())
 
 
 def _widen_pool(site: Site, report: _Report) -> None:
     with closing(_open(site, standalone=False)) as enforcer:
         repairs = enforcer.repair(_no_pods())
-    for repair in repairs.fixed:
-        report.tell(f"put back: {repair.setting} {repair.wanted} for {repair.cgroup}")
-    for error in repairs.errors:
-        report.failures.append(str(error))
+    report.results += [_Result("restored", r.setting, r.wanted, [r.cgroup]) for r in repairs.fixed]
+    report.failures += map(str, repairs.errors)
 
 
 def _remove_cgroups(site: Site, report: _Report, *, with_pods: bool) -> None:
     with closing(_open(site, standalone=True)) as enforcer:
         existed = enforcer.census(_no_pods()) is not None
         if not enforcer.dismantle(unless_occupied=not with_pods):
-            report.tell(f"kept: the pods under {site}; --remove-pods kills them")
+            report.results.append(_Result("kept", "cgroups", "in use by pods", [str(site)]))
         elif existed:
-            report.tell(f"removed: the cgroups under {site}")
+            report.results.append(_Result("removed", "cgroups", "", [str(site)]))
 
 
 def _no_pods() -> Wanted:

@@ -28,7 +28,7 @@ class Noise:
         self._by_kind = {**self._by_kind, kind: lines}
 
 
-def listed(dials: Iterable[Dial]) -> str:
+def listed(dials: Iterable[Dial | str]) -> str:
     labels = list(map(str, dials))
     more = f" and {len(labels) - _NAMED} more" if len(labels) > _NAMED else ""
     return ", ".join(labels[:_NAMED]) + more

@@ -1,5 +1,6 @@
 """The daemon, `run` and `reset`. No test here allows a measure that reaches beyond its cgroups."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -70,7 +71,7 @@ def test_reset_waits_for_the_daemon_and_kills_pods_only_if_told_to(daemon, root)
             daemon.client.attach_process(uid, "main", api.Process(pid=process.pid))
             assert reset() == (1, f"error: a daemon is using {daemon.state_dir}: stop it first\n")
             daemon.stop(signal.SIGKILL)
-            assert reset()[1].startswith("kept: the pods")
+            assert reset()[1].startswith("kept cgroups of")
             assert process.poll() is None
 
             (daemon.state_dir / "host_settings").write_text("{")
@@ -97,7 +98,9 @@ def test_beside_a_kubelet_reset_gives_its_cgroups_all_cpus_again(root, tmp_path)
     )
     flags = ("--state-dir", tmp_path, "--config", config)
     assert invoke("reset", *flags, "--remove-pods").exit_code == 2
-    assert f"put back: cpuset {topology.online} for {cgroups[0]}" in invoke("reset", *flags).output
+    results = json.loads(invoke("reset", *flags, "-o", "json").stdout)["results"]
+    tier = {"setting": "cpuset", "value": str(topology.online), "of": [cgroups[0]]}
+    assert {"outcome": "restored", **tier} in results
     assert set(map(view.cpus, cgroups)) == {str(topology.online)}
 
 
