@@ -67,7 +67,10 @@ def _adopt(
     for report in running:
         entry = with_resources(entry, report)
 
-    cpus = dict(entry.cpus)
+    # A container that was found by its cgroup has gone by a made-up name until now.
+    names = {report.id: report.name for report in reports if report.id}
+    ids = known.container_ids if known else {}
+    cpus = {names.get(ids.get(name, ""), name): own for name, own in entry.cpus.items()}
     due = {demand.name: demand.count for demand in entry.demands}
     in_use = CpuSet.union(cpus.get(report.name, NO_CPUS) for report in running)
     for report in running:

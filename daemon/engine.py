@@ -8,6 +8,7 @@ leaves a change either whole or absent. The exception is ending processes, which
 such a pod is first saved as releasing, and start-up finishes the job.
 """
 
+import copy
 import errno
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -32,6 +33,7 @@ Outcome = Ledger | Exception
 """The ledger just after a request, or why it changed nothing."""
 
 MAY_RETURN: Final = "If corelet stops before it can save again, the change may take effect"
+STILL_RELEASING: Final = "The pod keeps its CPUs until corelet has removed it"
 
 _RETRY_PATIENCE_S = 0.1
 
@@ -69,28 +71,24 @@ class Engine:
         """Make the changes up to the first that could help a waiting pod, with one save for all."""
         ledger = self.ledger
         outcomes: list[Outcome] = []
-        leaving: set[str] = set()
+        departures: list[list[str]] = []
         for request in requests:
             try:
                 before, ledger = ledger, decide(ledger, request.change)
             except Exception as error:
                 outcomes.append(error)
+                departures.append([])
             else:
                 outcomes.append(ledger)
-                leaving.update(ledger.departed_since(before))
+                departures.append(ledger.departed_since(before))
                 if self.waiting.notice(before, ledger):
                     break
         requests = requests[: len(outcomes)]
         try:
-            self._end_processes(leaving)
+            self._end_processes({uid for uids in departures for uid in uids})
             self._move_to(ledger, undoable=not all(request.is_fact for request in requests))
         except Exception as error:
-            if len(requests) > 1:
-                return self._commit_apart(requests, error)
-            if any(self._is_releasing(uid) for uid in leaving):
-                error = _remarked(error, "The pod keeps its CPUs until corelet has removed it")
-                self._set_problem("release", error)
-            return [outcomes[0] if isinstance(outcomes[0], Exception) else error]
+            return self._after_failure(requests, departures, error)
         if "release" in self.problems and not any(map(self._is_releasing, self.ledger.entries)):
             self._set_problem("release", None)
         return outcomes
@@ -128,14 +126,27 @@ class Engine:
         path = self._enforcer.attach(self._wanted(self.ledger), uid, container, pid)
         return "" if self._enforcer.version is None else path
 
-    def _commit_apart(self, requests: Sequence[Request], error: Exception) -> list[Outcome]:
-        """After a batch has failed, see to it that only the requests at fault do."""
+    def _after_failure(
+        self, requests: Sequence[Request], departures: Sequence[list[str]], error: Exception
+    ) -> list[Outcome]:
+        """See to it that only the requests at fault fail."""
         facts = [request for request in requests if request.is_fact]
+        if len(requests) == 1:
+            return [self._failure(error, departures[0])]
         if _is_timeout(error) and len(facts) < len(requests):
             # None is at fault, and each would wait as long again.
             outcomes = iter(self.commit(facts) if facts else ())
-            return [next(outcomes) if request.is_fact else error for request in requests]
+            return [
+                next(outcomes) if request.is_fact else self._failure(error, uids)
+                for request, uids in zip(requests, departures, strict=True)
+            ]
         return [outcome for request in requests for outcome in self.commit([request])]
+
+    def _failure(self, error: Exception, leaving: Collection[str]) -> Exception:
+        if any(map(self._is_releasing, leaving)):
+            error = _remarked(error, STILL_RELEASING)
+            self._set_problem("release", error)
+        return error
 
     def _is_releasing(self, uid: str) -> bool:
         entry = self.ledger.entries.get(uid)
@@ -175,13 +186,13 @@ class Engine:
             self._publish(after)
 
     def _confirm_saved(self) -> None:
-        """Even a request that changes nothing vouches for the ledger, which the file may lack."""
+        """Even a refusal vouches for the ledger, and after a failed save the file may differ."""
         if "state" in self.problems:
             try:
                 self._save(self._store.save, self.ledger)
-            except SaveError:
+            except SaveError as error:
                 if not self._store.would_restore(self.ledger):
-                    raise
+                    raise _remarked(error, MAY_RETURN) from error.__cause__
 
     def _publish(self, after: Ledger) -> None:
         before, self.ledger = self.ledger, after
@@ -231,5 +242,6 @@ def _is_timeout(error: Exception) -> bool:
 
 def _remarked(error: Exception, remark: str) -> Exception:
     if isinstance(error, SaveError | CgroupError):
+        error = copy.copy(error)
         error.args = (f"{error}. {remark}",)
     return error

@@ -42,13 +42,17 @@ class Store:
         self._encoder = Encoder(boot_id)
         self._good: bytes | None = None
         """What the file should hold. Nothing else ever becomes the last good copy."""
+        self._as_loaded: bytes | None = None
+        """Until a save succeeds, the ledger is what start-up makes of these bytes."""
         self._durable = False
-        self._previous_is_damaged = False
+        self._unread: set[str] = set()
+        """The files that `load` could not use. They are kept aside even if they read well later."""
 
     def load(self) -> Loaded:
         """Return the best that the folder holds, and write nothing. Only NewerState is raised."""
         damage: list[str] = []
         data, saved = self._load(self._name, damage)
+        self._as_loaded = data
         if saved is not None and (damage or format_version(data) is not None):
             self._good = None if damage else data
             return Loaded(saved, tuple(damage))
@@ -57,7 +61,6 @@ class Store:
         grants = read_checkpoint(data) if saved else salvage.kubelet_half(data)
         faults = len(damage)
         _, copy = self._load(self._previous, damage)
-        self._previous_is_damaged = len(damage) > faults
         if copy is not None and not faults:
             lack = "the key `corelet`" if saved else "the file"
             damage.insert(0, f"{self._folder.path / self._name}: {lack} is missing")
@@ -88,7 +91,10 @@ class Store:
     def would_restore(self, ledger: Ledger) -> bool:
         """After a failed save, tell whether this ledger is what a crash would bring back."""
         try:
-            if self._folder.read(self._name) != self._encoder.encode(ledger, self.site):
+            data = b""
+            with suppress(FileNotFoundError):
+                data = self._folder.read(self._name)
+            if data not in (self._encoder.encode(ledger, self.site), self._as_loaded):
                 return False
             self._folder.sync_names()
         except OSError:
@@ -105,17 +111,18 @@ class Store:
             raise SaveError(f"{failure}: {TOO_LARGE}")
         self._durable = False
         try:
-            if self._previous_is_damaged and (aside := self._name_if_damaged(self._previous)):
+            if self._previous in self._unread and (aside := self._name_if_damaged(self._previous)):
                 self._folder.rename(self._previous, aside)
                 self.kept_aside.append(self._folder.path / aside)
-            self._previous_is_damaged = False
+            self._unread.discard(self._previous)
             is_good = self._holds(self._name)
             aside = None if is_good else self._name_if_damaged(self._name)
             keep_as = self._previous if is_good else aside
             replace_durably(self._folder, self._name, data, keep_as=keep_as)
         except OSError as error:
             raise SaveError(f"{failure}: {error.strerror}") from error
-        self._good, self._durable = data, True
+        self._good, self._durable, self._as_loaded = data, True, None
+        self._unread.clear()
         if aside:
             self.kept_aside.append(self._folder.path / aside)
 
@@ -132,16 +139,17 @@ class Store:
             return None
         except OSError:
             return f"{self._name}.damaged-{secrets.token_hex(4)}"
-        with suppress(DamagedState, NewerState):
-            decode(data)
-            return None
+        if name not in self._unread:
+            with suppress(DamagedState, NewerState):
+                decode(data)
+                return None
         # Named by content, so that the same damage again and again makes one copy.
         return f"{self._name}.damaged-{fnv1a_32(data):08x}"
 
     def _load(self, name: str, damage: list[str]) -> tuple[bytes, Saved | None]:
         path, data = self._folder.path / name, b""
         try:
-            data = self._folder.read(name)
+            data = self._read_twice(name)
             return data, decode(data)
         except FileNotFoundError:
             return data, None
@@ -151,7 +159,14 @@ class Store:
             damage.append(f"{path}: {error.strerror}")
         except DamagedState as error:
             damage.append(f"{path}: {error}")
+        self._unread.add(name)
         return data, salvage.own_half(data)
+
+    def _read_twice(self, name: str) -> bytes:
+        """A passing error must not cost the last change."""
+        with suppress(OSError):
+            return self._folder.read(name)
+        return self._folder.read(name)
 
 
 @contextmanager
