@@ -7,7 +7,7 @@ PROFILE ?= 257-v2
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-node kubernetes lint proto clean
+.PHONY: demo test test-node simulate kills soak kubernetes lint proto clean
 
 demo: $(VENV)/.test
 	examples/demo.sh
@@ -17,6 +17,12 @@ test: $(VENV)/.test
 
 test-node: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -P -m guest --profile $(PROFILE) test $(PYTEST_ARGS)
+
+simulate: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -P -m simulation $(ARGS)
+
+kills soak: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -P -m stress.$@ $(ARGS)
 
 kubernetes: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -P -m support.kubernetes_programs

@@ -1,0 +1,139 @@
+"""A machine, and the daemon's core running on it."""
+
+import io
+import itertools
+import pickle
+from contextlib import nullcontext
+
+import cloudpickle
+
+from corelet.admission.entry import Entry
+from corelet.admission.ledger import Ledger
+from corelet.admission.settings import Settings
+from corelet.cgroups.drivers import open_enforcer
+from corelet.cgroups.names import Names
+from corelet.cgroups.wanted import PodGrant, Wanted
+from corelet.daemon.engine import Engine
+from corelet.daemon.recovery import recover, resume
+from corelet.kube.pod import Pod
+from corelet.state.codec import Encoder, Site
+from corelet.state.store import Store
+from corelet.systemd.manager import Manager
+from simulation.disk import Disk
+from simulation.faults import BusDoor, CgroupDoor, DiskDoor, Injector
+from support.fake_kernel import FakeClock, FakeKernel
+from support.fake_systemd import FakeSystemd
+
+BACK_ENDS = ("none", "v1-cgroupfs", "v2-cgroupfs", "v1-systemd", "v2-systemd")
+
+
+class Node:
+    def __init__(self, back_end, settings):
+        version, _, driver = back_end.rpartition("-")
+        self.version = 1 if version == "v1" else 2
+        self.site, self.settings = Site(driver, "/"), settings
+        self.injector, self.clock, self.boots = Injector(), FakeClock(), 0
+        self.boot(())
+
+    @property
+    def names(self):
+        return Names(self.site.root, systemd=self.site.driver == "systemd")
+
+    def boot(self, disk_contents):
+        self.boots += 1
+        self.disk = Disk(disk_contents)
+        self.kernel = FakeKernel(self.version, controllers=("cpu", "cpuset", "memory", "pids"))
+        self.systemd = FakeSystemd(self.kernel)
+        self.processes = {}
+        """The pod UID and container name of each pid that was put in a container."""
+        self.engine = None
+
+    def start(self):
+        """Start the daemon as `corelet.daemon.server` does. Any earlier one is as good as dead."""
+        self.engine = None
+        store = Store(DiskDoor(self.disk, self.injector), f"boot {self.boots}")
+        resumed = resume(store, recover(store, None), self.settings, self.site, self._open)
+        self.start_problems = resumed.problems
+        self.engine = Engine(resumed.ledger, store, resumed.enforcer, _Silence())
+        self.engine.reconcile()
+
+    def remove_cgroup(self, cgroup):
+        """Remove an empty cgroup behind the daemon's back."""
+        if self.site.driver == "systemd":
+            Manager(self.systemd, self.clock).stop(cgroup.rpartition("/")[2])
+        folders = [mount + cgroup for mount in self.kernel.roots]
+        folders = list(filter(self.kernel.is_dir, folders))
+        for folder in folders:
+            folders += [f"{folder}/{name}" for name in self.kernel.folders(folder)]
+        for folder in reversed(folders):
+            self.kernel.rmdir(folder)
+
+    def fingerprint(self):
+        """Return all that outlives the daemon."""
+        cgroups = [_described(root) for root in self.kernel.roots.values()]
+        units = sorted((name, sorted(unit.items())) for name, unit in self.systemd.units.items())
+        rest = sorted(self.kernel.plain_files.items()), self.processes
+        return repr((cgroups, units, rest)), self.disk.contents()
+
+    def _open(self, site):
+        return open_enforcer(
+            site.driver,
+            site.root,
+            standalone=self.settings.standalone,
+            observe=_ignore,
+            files=CgroupDoor(self.kernel, self.injector),
+            bus=BusDoor(self.systemd, self.injector),
+            clock=self.clock,
+        )
+
+
+class Snapshot:
+    """Copies of a node, daemon and all. They share its immutable values, as `is` must hold."""
+
+    _SHARED = (Ledger, Entry, Settings, Wanted, PodGrant, Pod, Names, Encoder)
+
+    def __init__(self, node):
+        self._shared, file = [], io.BytesIO()
+        pickler = _Pickler(file)
+        pickler.persistent_id = self._share
+        pickler.dump(node)
+        self._bytes = file.getvalue()
+
+    def restore(self):
+        unpickler = pickle.Unpickler(io.BytesIO(self._bytes))
+        unpickler.persistent_load = self._shared.__getitem__
+        return unpickler.load()
+
+    def _share(self, value):
+        if isinstance(value, self._SHARED):
+            self._shared.append(value)
+            return len(self._shared) - 1
+        return None
+
+
+class _Pickler(cloudpickle.Pickler):
+    """It copies closures too."""
+
+    def reducer_override(self, value):
+        if isinstance(value, itertools.count):  # Python 3.14 no longer pickles these.
+            return itertools.count, (int(repr(value).strip("count()")),)
+        return super().reducer_override(value)
+
+
+class _Silence:
+    """A journal."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return nullcontext if name == "saving" else _ignore
+
+
+def _ignore(*arguments):
+    pass
+
+
+def _described(group):
+    children = [(name, _described(child)) for name, child in sorted(group.children.items())]
+    own = group.mode, sorted(group.written.items()), sorted(group.passed_on), sorted(group.pids)
+    return own, group.attributes, children
