@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 
 import pytest
 from fnv_hash_fast import fnv1a_32
@@ -9,7 +11,7 @@ from corelet.state.checkpoint import read_checkpoint
 from corelet.state.codec import Encoder
 from corelet.state.errors import NewerState, SaveError
 from corelet.state.exporting import ExportError, export
-from corelet.state.folder import Folder
+from corelet.state.folder import MAX_STATE_BYTES, Folder
 from corelet.state.store import FILE, Store
 from support.ledgers import admitted, empty_ledger, settings_of
 from support.machines import flat
@@ -118,3 +120,66 @@ STRICT = empty_ledger(flat(4), policy=Policy(strict_cpu_reservation=True))
 def test_export_names_what_prevents_it(ledger, obstacle):
     with pytest.raises(ExportError, match=obstacle):
         export(Encoder("boot").encode(ledger))
+
+
+def test_a_file_cut_short_still_gives_its_grants(file):
+    file.write_bytes(file.read_bytes()[:-9])
+    saved = store_in(file.parent).load().saved
+    assert saved.entries[0] == ONE.live[0]
+    assert (saved.entries[1].cpus, saved.pool) == (TWO.live[1].cpus, TWO.pool)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (os.mkfifo, "not a regular file"),
+        (lambda path: (path / "inside").mkdir(parents=True), "not a regular file"),
+        (lambda path: path.symlink_to("/dev/zero"), "not a regular file"),
+        (lambda path: path.symlink_to(path), "Too many levels of symbolic links"),
+        (lambda path: (path.touch(), os.truncate(path, 1 << 40)), "larger than the limit of 64"),
+    ],
+)
+def test_what_cannot_be_read_is_damage_too(file, make, cause):
+    file.unlink()
+    make(file)
+    strange, store = file.lstat().st_ino, store_in(file.parent)
+    loaded = store.load()
+    assert (loaded.saved.entries, cause in loaded.damage[0]) == (ONE.live, True)
+    store.save(TWO)
+    assert [path.lstat().st_ino for path in store.kept_aside] == [strange]
+    assert store.intact()
+
+
+def test_damage_under_a_running_daemon_never_becomes_the_last_good_copy(file):
+    store = store_in(file.parent)
+    store.load()
+    file.write_text("junk")
+    store.save(TWO)
+    assert [path.read_text() for path in store.kept_aside] == ["junk"]
+    file.unlink()
+    assert store_in(file.parent).load().saved.entries == ONE.live
+
+
+def test_a_damaged_copy_is_kept_aside_as_well(file):
+    for path in list(file.parent.iterdir()):
+        path.write_text(path.name)
+    store = store_in(file.parent)
+    assert store.load().saved is None
+    store.save(ONE)
+    assert {path.read_text() for path in store.kept_aside} == {FILE, f"{FILE}.previous"}
+
+
+def test_a_folder_that_is_deleted_while_held_is_made_and_locked_again(tmp_path):
+    folder = Folder(tmp_path / "state")
+    with folder.held():
+        shutil.rmtree(folder.path)
+        Store(folder, "boot").save(ONE)
+        with pytest.raises(BlockingIOError), Folder(folder.path).held():
+            pass
+    assert store_in(folder.path).load().saved.entries == ONE.live
+
+
+def test_a_ledger_too_large_to_read_back_is_not_saved(file):
+    huge = admitted(ONE, pod("b", annotations={"corelet/x": "x" * MAX_STATE_BYTES}))
+    with pytest.raises(SaveError, match="larger than the limit"):
+        store_in(file.parent).save(huge)

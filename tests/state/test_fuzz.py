@@ -1,0 +1,79 @@
+"""Whatever a state file holds, reading it gives only its own errors, and the daemon starts."""
+
+import json
+from contextlib import suppress
+from functools import partial
+
+from fnv_hash_fast import fnv1a_32
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corelet.admission.decide import admit
+from corelet.daemon.engine import Request
+from corelet.state.codec import Encoder, decode, decode_entry, encode_entry
+from corelet.state.errors import DamagedState, NewerState
+from corelet.state.store import FILE, PREVIOUS, Store
+from simulation.disk import Disk
+from simulation.node import Node
+from support.damage import damaged_bytes, damaged_json
+from support.ledgers import admitted, empty_ledger, settings_of
+from support.paths import KUBELET
+from support.pods import app, init, pod, sidecar
+
+OLDER = admitted(empty_ledger(), pod("a", init(2), sidecar(1), 1, labels={"app": "a"}))
+LEDGER = admitted(OLDER, pod("b", app("417m", memory=None)), pod("c", 2))
+GOOD = Encoder("boot 1").encode(LEDGER)
+KUBELETS = [path.read_bytes() for path in sorted((KUBELET / "state").glob("*.state"))]
+
+
+def with_sound_checksum(data):
+    section = {"version": 1, "data": data.decode(), "checksum": fnv1a_32(data)}
+    return json.dumps({"policyName": "static", "corelet": section}).encode()
+
+
+_ACCIDENTS = damaged_bytes(GOOD) | st.integers(0, len(GOOD)).map(lambda end: GOOD[:end])
+_FILES = st.one_of(
+    _ACCIDENTS,
+    damaged_json(json.loads(GOOD)),
+    st.sampled_from(KUBELETS).flatmap(damaged_bytes),
+    # A kubelet checks no checksum of 0, and ours can be recomputed: these get further in.
+    damaged_json(json.loads(GOOD) | {"corelet": None, "checksum": 0}),
+    damaged_json(json.loads(json.loads(GOOD)["corelet"]["data"])).map(with_sound_checksum),
+)
+
+
+@settings(max_examples=3 * settings().max_examples)
+@given(_FILES)
+def test_the_parser_gives_only_its_own_errors(data):
+    with suppress(DamagedState, NewerState):
+        decode(data)
+
+
+@given(damaged_json(json.loads(encode_entry(LEDGER.live[0]))))
+def test_so_does_that_of_a_cgroups_record(data):
+    with suppress(DamagedState):
+        decode_entry(data)
+
+
+@given(_FILES)
+def test_only_a_newer_file_stops_the_daemon(data):
+    node = Node("v2-cgroupfs", settings_of())
+    node.disk = Disk([(FILE, data), (PREVIOUS, Encoder("boot 1").encode(OLDER))])
+    try:
+        node.start()
+    except NewerState:
+        assert node.disk.read(FILE) == data
+        return
+    assert node.engine.problems == {}
+    assert Store(node.disk, "").load().damage == ()
+    held = node.engine.ledger.held
+    node.engine.commit([Request(partial(admit, pod=pod("new", 1, uid="new")))])
+    assert "new" not in node.engine.ledger.entries or len(node.engine.ledger.held - held) == 1
+
+
+@given(_ACCIDENTS)
+def test_an_accident_yields_no_grant_that_was_never_made(data):
+    with suppress(NewerState):
+        loaded = Store(Disk([(FILE, data)]), "").load()
+        for entry in loaded.saved.entries if loaded.saved else ():
+            assert entry.cpus == LEDGER.entries[entry.pod.uid].cpus
