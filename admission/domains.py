@@ -16,7 +16,7 @@ from .entry import Entry
 from .host_affinity import AFFINITY_UNMET, POD_AFFINITY, REPELLED, REPELS, required_affinity
 from .ledger import Ledger
 from .matching import matches_all
-from .neighbours import Neighbours, Pods, domains_of
+from .neighbours import Neighbours, Pods
 from .refusal import Refusal
 
 Plan: TypeAlias = dict[str, CpuSet]
@@ -78,7 +78,6 @@ class _Terms:
 
     def __init__(self, ledger: Ledger, index: Neighbours, entry: Entry) -> None:
         self._ledger, self._index, self._pod = ledger, index, entry.pod
-        self._domains = domains_of(index.topology)
         known = ledger.entries.get(self._pod.uid)
         self.held = known.held if known else NO_CPUS
         self._own = [(term, self._matched([term])) for term in self._pod.terms if term.inner]
@@ -129,7 +128,7 @@ class _Terms:
             return plan
         taken = CpuSet.union(plan.values())
         keys = dict.fromkeys(term.topology_key for term, _ in self._own)
-        for domains in sorted((self._domains[key] for key in keys), key=len, reverse=True):
+        for domains in sorted((self._index.domains[key] for key in keys), key=len, reverse=True):
             if any(taken <= domain for domain in domains):
                 break
             rooms = (domain & cpus for domain in domains)
@@ -159,7 +158,7 @@ class _Terms:
 
     def _counts(self, term: Term, pods: Pods) -> Iterator[tuple[CpuSet, int]]:
         """Yield each of the term's domains, with how many of these pods are in it."""
-        for domain in self._domains[term.topology_key]:
+        for domain in self._index.domains[term.topology_key]:
             yield domain, (self._index.residents.get(domain, 0) & pods).bit_count()
 
 

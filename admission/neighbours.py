@@ -7,7 +7,6 @@ pods have are filed under the labels which they insist on, so a new pod meets on
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import product
 from typing import Final, TypeAlias, TypeVar
 
@@ -32,8 +31,7 @@ _NAMESPACE: Final = ""
 """A pod's namespace is filed like a label, under a key that no selector can name."""
 
 
-@lru_cache(maxsize=4)
-def domains_of(topology: Topology) -> Mapping[str, tuple[CpuSet, ...]]:
+def _domains_of(topology: Topology) -> Mapping[str, tuple[CpuSet, ...]]:
     """Return each topology key's domains. Where a unit is absent, the socket stands in."""
     cached = CpuSet.union(topology.l3_caches.values())
     uncached = filter(None, (socket - cached for socket in topology.sockets.values()))
@@ -49,6 +47,8 @@ class Neighbours:
     """One is changed only while it is being made, before anything else has seen it."""
 
     topology: Topology
+    domains: Mapping[str, tuple[CpuSet, ...]]
+    """By topology key."""
     everyone: Pods = 0
     with_terms: Pods = 0
     pinned: Pods = 0
@@ -63,7 +63,7 @@ class Neighbours:
 
     @classmethod
     def of(cls, topology: Topology, entries: Iterable[Entry]) -> "Neighbours":
-        index = cls(topology)
+        index = cls(topology, _domains_of(topology))
         for entry in filter(visible, entries):
             index._add(entry)
         return index
@@ -74,6 +74,7 @@ class Neighbours:
             return self
         index = Neighbours(
             self.topology,
+            self.domains,
             self.everyone,
             self.with_terms,
             self.pinned,
@@ -152,7 +153,7 @@ class Neighbours:
             _store(self._by_term, keys, by_values)
         if entry.held:
             self.pinned ^= bit
-            for domain in set().union(*domains_of(self.topology).values()):
+            for domain in set().union(*self.domains.values()):
                 if domain.mask & entry.held.mask:
                     _store(self.residents, domain, self.residents.get(domain, 0) ^ bit)
 

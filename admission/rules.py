@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from ..kube.affinity import AFFINITY_ANNOTATION
 from ..kube.decode_affinity import annotation_terms
 from ..kube.errors import InputError
+from ..kube.limits import MAX_CLUSTER_OBJECTS
 from ..kube.objects import ClusterObject, ObjectKey, ResourceQuota
 from ..kube.pod import Pod
 from .cluster import Cluster
@@ -33,7 +34,13 @@ def delete_object(ledger: Ledger, key: ObjectKey) -> Ledger:
 
 
 def replace_objects(ledger: Ledger, objects: Iterable[ClusterObject]) -> Ledger:
-    return ledger.with_cluster(Cluster.of(objects))
+    cluster = Cluster.of(objects)
+    if len(cluster.objects) > MAX_CLUSTER_OBJECTS:
+        raise InputError(
+            f"{len(cluster.objects):,} quotas, priority classes and namespaces are above the limit "
+            f"of {MAX_CLUSTER_OBJECTS:,}"
+        )
+    return ledger.with_cluster(cluster)
 
 
 def needs_quota_check(ledger: Ledger, pod: Pod) -> bool:

@@ -49,7 +49,9 @@ def apply(
       corelet apply --wait --timeout 10m job.yaml
       kubectl get pods -o json | corelet apply - -o json
     """
-    seconds = _seconds(timeout or _DEFAULT_TIMEOUT) if wait or timeout else None
+    if wait and timeout is None:
+        timeout = _DEFAULT_TIMEOUT
+    seconds = None if timeout is None else _seconds(timeout)
     objects = read_objects(files)
     with connect(socket) as client:
         sender = _Sender(client, seconds, verbose=output == "text")

@@ -10,6 +10,8 @@ MAX_CONTAINERS: Final = 1_000
 MAX_PODS: Final = 10_000
 """On one node."""
 MAX_TERMS: Final = 1_000
+MAX_CLUSTER_OBJECTS: Final = 20_000
+"""Quotas, priority classes and namespaces, on one node."""
 MAX_REPLICAS: Final = 10_000
 MAX_OBJECTS: Final = 100_000
 """Of one manifest, with its workloads expanded."""

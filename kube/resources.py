@@ -30,13 +30,15 @@ def effective_limits(pod: Pod) -> dict[str, Quantity]:
 def most_at_once(containers: Iterable[tuple[Role, ResourceList]]) -> dict[str, Quantity]:
     """Return max(steady, peak) of each resource, for containers in the order that they start."""
     running: dict[str, Quantity] = {}
+    sidecars: dict[str, Quantity] = {}
     peak: dict[str, Quantity] = {}
     for role, amounts in containers:
         if role is not Role.INIT:
-            _add(running, amounts)
+            _add(running if role is Role.APP else sidecars, amounts)
             continue
         for name, amount in amounts.items():
-            peak[name] = max(peak.get(name, ZERO), amount + running.get(name, ZERO))
+            peak[name] = max(peak.get(name, ZERO), amount + sidecars.get(name, ZERO))
+    _add(running, sidecars)  # A sum takes its first part's suffix, and Kubernetes adds apps first.
     for name, amount in peak.items():
         running[name] = max(running.get(name, ZERO), amount)
     return running
