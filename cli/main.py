@@ -18,6 +18,7 @@ _COMMANDS: Final = {
     "apply": "apply.apply",
     "delete": "delete.delete",
     "status": "status.status",
+    "top": "top.command.top",
     "explain": "explain.explain",
     "reload": "reload.reload",
     "run": "run.run",

@@ -1,40 +1,53 @@
 """A node's status as text: its CPU map, its pods, and whatever is amiss."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 
 import click
 
 from ..cpumanager.cpuset import CpuSet
 from ..proto.v1 import resource_manager_pb2 as api
-from .cpu_map import ISOLATED, RESERVED, SHARED, Mark, draw_cpus, pod_marks
-from .output import printable, table
+from .cpu_map import SHARED, WITHHELD, Mark, Marks, draw_cpus, mark_cpus
+from .output import printable, table, wrapped
 
 
 def draw_node(status: api.GetStatusResponse, *, holders_only: bool = False) -> Iterator[str]:
-    yield (
-        f"policy {status.policy}; reserved (r): {status.reserved or 'none'}; "
-        f"shared pool (.): {status.default_cpu_set or 'empty'}"
-    )
+    marks = mark_cpus(status)
+    facts = headline(status, marks)
+    line = "; ".join(facts)
+    yield from [line] if len(line) <= shutil.get_terminal_size().columns else facts
     yield ""
-    holders = [pod for pod in status.pods if pod.cpus]
-    by_uid = dict(zip((pod.uid for pod in holders), pod_marks(), strict=False))
-    pool = CpuSet.parse(status.default_cpu_set)
-    by_cpu = {cpu.id: ISOLATED for cpu in status.cpus if cpu.id not in pool}
-    by_cpu.update(dict.fromkeys(CpuSet.parse(status.reserved), RESERVED))
-    for pod in holders:
-        by_cpu.update(dict.fromkeys(CpuSet.parse(",".join(pod.cpus.values())), by_uid[pod.uid]))
-    yield from draw_cpus(status.cpus, by_cpu)
+    yield from draw_cpus(status.cpus, marks.by_cpu)
+    if pods := [pod for pod in status.pods if pod.cpus or not holders_only]:
+        yield ""
+        rows = (_row(pod, marks.by_uid) for pod in pods)
+        yield from table(("", "NAMESPACE", "NAME", "QOS", "CPUS"), rows)
+    if notes := list(draw_notes(status)):
+        yield ""
+        yield from notes
 
-    if pods := holders if holders_only else status.pods:
-        yield ""
-        yield from table(("", "NAMESPACE", "NAME", "QOS", "CPUS"), (_row(p, by_uid) for p in pods))
-    if notes := list(_notes(status)):
-        yield ""
-        yield from (f"{click.style(kind, fg='red', bold=True)} {printable(t)}" for kind, t in notes)
+
+def headline(status: api.GetStatusResponse, marks: Marks) -> list[str]:
+    withheld = CpuSet.of(cpu for cpu, mark in marks.by_cpu.items() if mark is WITHHELD)
+    return [
+        f"policy {status.policy}",
+        f"reserved (r): {status.reserved or 'none'}",
+        f"shared pool (.): {status.default_cpu_set or 'empty'}",
+        *([f"isolated, on request (i): {withheld}"] if withheld else []),
+    ]
+
+
+def draw_notes(status: api.GetStatusResponse) -> Iterator[str]:
+    for kind, text in _notes(status):
+        yield wrapped(f"{click.style(kind, fg='red', bold=True)} ", text)
 
 
 def pod_label(about: api.Conflict | api.Move) -> str:
     return f"{about.namespace}/{about.name}" if about.name else about.pod_uid
+
+
+def pod_title(pod: api.Pod) -> str:
+    return printable(f"{pod.namespace}/{pod.name}" if pod.name else pod.uid)
 
 
 def _row(pod: api.Pod, marks: Mapping[str, Mark]) -> list[str]:

@@ -1,6 +1,8 @@
 """The flags that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -36,8 +38,22 @@ state_dir_option = click.option(
     show_default=True,
     help="The folder of corelet's state file.",
 )
-namespace_option = click.option("-n", "--namespace", default="default", show_default=True)
-output_option = click.option(
-    "-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True
+namespace_option = click.option(
+    "-n", "--namespace", default="default", show_default=True, help="The namespace to act in."
 )
 files_argument = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=PATH)
+
+
+def _output_option(*formats: str) -> Callable[[Any], Any]:
+    return click.option(
+        "-o",
+        "--output",
+        type=click.Choice(formats),
+        default="text",
+        show_default=True,
+        help="The form of standard output.",
+    )
+
+
+output_option = _output_option("text", "json")
+output_or_picture_option = _output_option("text", "json", "svg")

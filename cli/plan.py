@@ -23,9 +23,12 @@ from ..state.store import reading
 from .manifests import read_objects
 from .node_view import draw_node
 from .object_view import draw_objects
-from .options import PATH, config_option, files_argument, output_option, topology_option
-from .output import show, warn
-from .results import Result, exit_status, show_results
+from .options import PATH, config_option, files_argument, output_or_picture_option, topology_option
+from .output import show, show_json, warn, wrapped
+from .progress import with_progress
+from .results import Result, exit_status, results_json, show_results
+from .summary import Summary
+from .svg import draw_svg
 
 
 @click.command()
@@ -33,7 +36,7 @@ from .results import Result, exit_status, show_results
 @config_option
 @topology_option
 @click.option("--state", type=PATH, help="Start from this state file, corelet's or a kubelet's.")
-@output_option
+@output_or_picture_option
 def plan(
     files: tuple[Path, ...],
     config: tuple[Path, ...],
@@ -44,16 +47,18 @@ def plan(
     """Show what would happen to pods. Needs no daemon, and writes nothing.
 
     Each FILE, or - for standard input, holds Pods, workloads, ResourceQuotas, PriorityClasses or
-    Namespaces as YAML or JSON, taken in order.
+    Namespaces as YAML or JSON, taken in order. A summary says how many pods fit, which CPUs are
+    stranded and why, and how many more like the last pod there is room for.
 
     \b
     Examples:
       corelet plan pods.yaml
+      corelet plan pods.yaml -o svg > node.svg
       helm template ./chart | corelet plan - --topology node.lscpu --config kubelet.yaml
     """
     ledger = _starting_ledger(config, topology, state)
     results = []
-    for each in read_objects(files):
+    for each in with_progress(read_objects(files), "Placing"):
         if not isinstance(each, Pod):
             ledger = decide(ledger, partial(apply_object, found=each))
             continue
@@ -63,11 +68,23 @@ def plan(
         except Refusal as error:
             refusal = error
         results.append(Result(each, replies.admission(each, ledger, refusal)))
-    show_results(results, output)
-    if output == "text":
-        show(["", *draw_node(replies.status(ledger, lambda _: ""), holders_only=True)])
-        show(draw_objects(object_status(ledger, Queue())))
+    _show(ledger, results, output)
     raise SystemExit(exit_status(results))
+
+
+def _show(ledger: Ledger, results: list[Result], output: str) -> None:
+    summary = Summary(ledger, results)
+    if output == "json":
+        show_json({**results_json(results), "summary": summary.as_json()})
+        return
+    status = replies.status(ledger, lambda _: "")
+    if output == "svg":
+        show([draw_svg(status, summary.rows(), summary.stranded_cpus)])
+        return
+    show_results(results, output)
+    show(["", *draw_node(status, holders_only=True)])
+    show([*draw_objects(object_status(ledger, Queue())), ""])
+    show(wrapped(click.style(f"{label:<10}", bold=True), text) for label, text in summary.rows())
 
 
 def _starting_ledger(files: tuple[Path, ...], topology: Path | None, state: Path | None) -> Ledger:

@@ -31,7 +31,7 @@ class Result(NamedTuple):
 
 def show_results(results: Sequence[Result], output: str) -> None:
     if output == "json":
-        show_json({"results": [_as_json(result) for result in results]})
+        show_json(results_json(results))
     elif results:
         show(table(("NAMESPACE", "NAME", "OUTCOME", "QOS", "CPUS"), map(_as_row, results)))
         show(
@@ -39,6 +39,10 @@ def show_results(results: Sequence[Result], output: str) -> None:
             for result in results
             if result.outcome == "refused"
         )
+
+
+def results_json(results: Sequence[Result]) -> dict[str, object]:
+    return {"results": [_as_json(result) for result in results]}
 
 
 def exit_status(results: Sequence[Result]) -> int:

@@ -8,13 +8,13 @@ from ..proto.v1 import resource_manager_pb2 as api
 from .connection import connect
 from .node_view import draw_node
 from .object_view import draw_objects, objects_json
-from .options import output_option, socket_option
+from .options import output_or_picture_option, socket_option
 from .output import show, show_json
 
 
 @click.command()
 @socket_option
-@output_option
+@output_or_picture_option
 def status(socket: Path, output: str) -> None:
     """Show the pods and who holds each CPU.
 
@@ -22,11 +22,16 @@ def status(socket: Path, output: str) -> None:
     Examples:
       corelet status
       corelet status -o json | jq .defaultCpuSet
+      corelet status -o svg > node.svg
     """
     with connect(socket) as client:
         node = client.status()
     if output == "json":
         show_json(_as_json(node) | objects_json(node))
+    elif output == "svg":
+        from .svg import draw_svg  # Text must not wait for this import.
+
+        show([draw_svg(node)])
     else:
         show([*draw_node(node), *draw_objects(node)])
 

@@ -77,7 +77,8 @@ def test_apply_status_and_delete(start_daemon):
     )
     applied = invoke("apply", *at, THREE_PODS, "-", "-o", "json", input=steps)
     assert applied.exit_code == 1
-    assert applied.stdout == plan(THREE_PODS, "-", "-o", "json", input=steps).stdout
+    planned = plan(THREE_PODS, "-", "-o", "json", input=steps)
+    assert json.loads(applied.stdout)["results"] == json.loads(planned.stdout)["results"]
     outcomes = [result["outcome"] for result in json.loads(applied.stdout)["results"]]
     assert outcomes[3:] == ["refused", "released", "admitted"]
 

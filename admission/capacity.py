@@ -1,0 +1,116 @@
+"""What is left of a node after some pods: what is stranded, and how many more would fit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+from typing import Final
+
+from msgspec.structs import replace
+
+from ..cpumanager.cpuset import CpuSet
+from ..cpumanager.pools import budget
+from ..kube.pod import Pod, Role, pod_uid
+from ..kube.quantity import ZERO
+from .decide import admit, decide
+from .entry import Entry
+from .ledger import Ledger
+from .refusal import Refusal
+
+MAX_ROOM: Final = 250
+
+
+class Cause(StrEnum):
+    INIT_PEAK = "InitPeak"
+    POD_LIMIT = "PodLimit"
+    SPLIT_CORES = "SplitCores"
+    MEMORY = "Memory"
+    SHARED_REQUESTS = "SharedRequests"
+    FRAGMENTED = "Fragmented"
+    TOO_FEW = "TooFew"
+
+
+_CAUSES: Final = {
+    "OutOfmemory": (Cause.MEMORY, "there is no memory left for {}"),
+    "OutOfcpu": (Cause.SHARED_REQUESTS, "shared containers' requests leave too little for {}"),
+    "TopologyAffinityError": (Cause.FRAGMENTED, "scattered over too many NUMA nodes for {}"),
+    "UnexpectedAdmissionError": (Cause.TOO_FEW, "too few for {}"),
+    "SMTAlignmentError": (Cause.TOO_FEW, "too few for {}"),
+}
+
+
+@dataclass(frozen=True)
+class Stranded:
+    cause: Cause
+    cpus: CpuSet
+    message: str
+
+
+@dataclass(frozen=True)
+class Room:
+    like: Pod
+    count: int
+    reason: str
+    """Why one more would be refused. Empty if counting stopped at MAX_ROOM."""
+
+
+def stranded(ledger: Ledger, refused: Sequence[Pod]) -> Iterator[Stranded]:
+    """Yield the CPUs that idle in a pod, and the free ones that no pod asked for here can take."""
+    if idle := CpuSet.union(map(_init_only, ledger.live)):
+        message = "held for init containers that need more than the rest of their pod"
+        yield Stranded(Cause.INIT_PEAK, idle, message)
+    settings = ledger.settings
+    if not (free := ledger.free - settings.withheld):
+        return
+    if ledger.usage.pods >= settings.allocatable.pods:
+        yield Stranded(Cause.POD_LIMIT, free, f"maxPods, {settings.allocatable.pods}, is reached")
+        return
+    if settings.policy.full_pcpus_only:
+        whole = CpuSet(settings.topology.layout.whole_cores(free.mask))
+        if split := free - whole:
+            message = "full-pcpus-only grants whole cores, and their siblings are taken"
+            yield Stranded(Cause.SPLIT_CORES, split, message)
+        free = whole
+    if free and (found := _smallest_obstacle(ledger, refused, free)):
+        yield found
+
+
+def room_for(ledger: Ledger, pod: Pod) -> Room:
+    """Admit copies of a pod until one is refused."""
+    for count in range(MAX_ROOM):
+        try:
+            ledger = _admit_copy(ledger, pod, count)
+        except Refusal as refusal:
+            return Room(pod, count, refusal.reason)
+    return Room(pod, MAX_ROOM, "")
+
+
+def _smallest_obstacle(ledger: Ledger, refused: Sequence[Pod], free: CpuSet) -> Stranded | None:
+    """The ledger has moved on since a pod was refused, so each is tried again."""
+    shapes = {repr((pod.namespace, pod.containers)): Entry(pod) for pod in refused}
+    for entry in sorted(shapes.values(), key=lambda each: each.requests.get("cpu", ZERO).milli):
+        try:
+            _admit_copy(ledger, entry.pod, 0)
+        except Refusal as refusal:
+            if refusal.reason not in _CAUSES:
+                continue  # A quota or an affinity term says nothing of the CPUs.
+            cause, message = _CAUSES[refusal.reason]
+            if cause is Cause.TOO_FEW and budget(entry.demands) <= len(free):
+                continue  # Such as an odd number under full-pcpus-only, which would fit nowhere.
+            if cause is Cause.FRAGMENTED and budget(entry.demands) > len(free):
+                cause, message = _CAUSES["UnexpectedAdmissionError"]
+            return Stranded(cause, free, message.format(entry.pod.key))
+        else:
+            return None
+    return None
+
+
+def _admit_copy(ledger: Ledger, pod: Pod, number: int) -> Ledger:
+    name = f"{pod.name}+{number}"  # No real pod's name has a plus.
+    copy = replace(pod, name=name, uid=pod_uid(pod.namespace, name))
+    return decide(ledger, partial(admit, pod=copy))
+
+
+def _init_only(entry: Entry) -> CpuSet:
+    lasting = (each.name for each in entry.pod.containers if each.role is not Role.INIT)
+    return entry.held - CpuSet.union(entry.granted.get(name, CpuSet()) for name in lasting)

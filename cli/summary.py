@@ -1,0 +1,64 @@
+"""The end of `plan`: how many pods fit, and what is left."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ..admission.capacity import room_for, stranded
+from ..admission.ledger import Ledger
+from ..cpumanager.cpuset import CpuSet
+from ..cpumanager.explain import counted
+from .results import Result
+
+
+class Summary:
+    """A pod that occurs several times counts once, by its last outcome."""
+
+    def __init__(self, ledger: Ledger, results: Sequence[Result]) -> None:
+        last = {result.pod.uid: result for result in results}.values()
+        asking = [result for result in last if result.outcome != "released"]
+        refused = [result for result in asking if result.outcome == "refused"]
+        self._ledger = ledger
+        self._asked = len(asking)
+        self._admitted = len(asking) - len(refused)
+        self._reasons = Counter(result.reply.reason for result in refused)
+        self._reserved = ledger.settings.reserved & ledger.settings.topology.online - ledger.held
+        self._stranded = list(stranded(ledger, [result.pod for result in refused]))
+        self._room = room_for(ledger, asking[-1].pod) if asking else None
+
+    @property
+    def stranded_cpus(self) -> CpuSet:
+        return CpuSet.union(each.cpus for each in self._stranded)
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        """Yield a label and its text."""
+        reasons = ", ".join(f"{count} {reason}" for reason, count in self._reasons.most_common())
+        fit = f"{self._admitted} of {self._asked} fit"
+        yield "pods", f"{fit}; refused: {reasons}" if reasons else fit
+        held, free = len(self._ledger.held), len(self._ledger.free)
+        yield "CPUs", f"{held} exclusive, {len(self._reserved)} reserved, {free} free"
+        for each in self._stranded:
+            yield "stranded", f"{counted(len(each.cpus), 'CPU')} ({each.cpus}): {each.message}"
+        if (room := self._room) is not None:
+            more = f"{room.count} more like {room.like.key}"
+            yield "room for", f"{more}, then {room.reason}" if room.reason else f"at least {more}"
+
+    def as_json(self) -> dict[str, object]:
+        room = self._room
+        return {
+            "admitted": self._admitted,
+            "refused": dict(self._reasons),
+            "exclusiveCpus": str(self._ledger.held),
+            "reservedCpus": str(self._reserved),
+            "freeCpus": str(self._ledger.free),
+            "stranded": [
+                {"cause": each.cause, "cpus": str(each.cpus), "message": each.message}
+                for each in self._stranded
+            ],
+            "room": room
+            and {
+                "namespace": room.like.namespace,
+                "name": room.like.name,
+                "count": room.count,
+                "reason": room.reason,
+            },
+        }
