@@ -46,7 +46,7 @@ def make_do(ledger: Ledger, entry: Entry) -> Entry:
             return entry.with_(cpus=place(ledger, entry))
     # A container that has been pinned is better off on any CPU of its own than short of one. A pod
     # that never was waits for a placement that the policy allows.
-    for demands in _ever_fewer(entry) if entry.cpus else ():
+    for demands in _ever_fewer(entry, within_reach) if entry.cpus else ():
         if budget(demands) <= within_reach:
             with suppress(Refusal):
                 cpus = place(ledger, entry, demands=demands, relaxed=True)
@@ -148,9 +148,9 @@ def _container_by_container(ledger: Ledger, entry: Entry) -> Entry:
     return entry
 
 
-def _ever_fewer(entry: Entry) -> Iterator[list[Demand]]:
+def _ever_fewer(entry: Entry, most: int) -> Iterator[list[Demand]]:
     """Yield the entry's demands, then with one CPU less each time, down to what it has."""
-    counts = {demand.name: demand.count for demand in entry.demands}
+    counts = {demand.name: min(demand.count, most) for demand in entry.demands}
     while True:
         yield [Demand(d.name, counts[d.name], d.role) for d in entry.demands if counts[d.name]]
         lacking = {name: n - len(entry.cpus.get(name, NO_CPUS)) for name, n in counts.items()}

@@ -13,7 +13,7 @@ from ..kube.errors import InputError
 from ..kube.names import check_label
 from ..kube.objects import ClusterObject
 from ..kube.pod import Container, Pod, check_uid
-from ..kube.quantity import Quantity
+from ..kube.quantity import ZERO, Quantity
 from ..kube.resources import hugepage_size
 from .checkpoint import decode_json, kubelet_keys, read_checkpoint
 from .errors import DamagedState, NewerState
@@ -164,14 +164,15 @@ def _grants(entry: Entry) -> dict[str, str]:
 
 
 def _checked(entry: Entry) -> Entry:
-    """A checksum does not show who wrote a file, and these names become paths."""
+    """A checksum does not show who wrote a file, and all else takes these values on trust."""
     pod = entry.pod
     try:
         check_uid(pod.uid)
         parts: tuple[Pod | Container, ...] = (pod, *pod.containers)
-        for part in parts:
-            for resource in (*part.requests, *part.limits):
-                hugepage_size(resource)
+        for amounts in (pod.overhead, *(each for p in parts for each in (p.requests, p.limits))):
+            for resource, amount in amounts.items():
+                if amount < ZERO or hugepage_size(resource) == 0:
+                    raise InputError(f"invalid amount {amount} of {resource[:140]!r}")
         for container in pod.containers:
             check_label(container.name)
     except InputError as error:

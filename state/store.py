@@ -64,6 +64,7 @@ class Store:
         if copy is not None and not faults:
             lack = "the key `corelet`" if saved else "the file"
             damage.insert(0, f"{self._folder.path / self._name}: {lack} is missing")
+            self._unread.add(self._name)
         if grants is not None:
             copy = salvage.brought_up_to(copy or Saved(), grants)
         return Loaded(copy and replace(copy, partial=True), tuple(damage))

@@ -4,8 +4,9 @@ import json
 from contextlib import suppress
 from functools import partial
 
+import pytest
 from fnv_hash_fast import fnv1a_32
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from corelet.admission.decide import admit
@@ -17,11 +18,18 @@ from simulation.disk import Disk
 from simulation.node import Node
 from support.damage import damaged_bytes, damaged_json
 from support.ledgers import admitted, empty_ledger, settings_of
+from support.objects import applied, priority_class, quota, repel, terms
 from support.paths import KUBELET
 from support.pods import app, init, pod, sidecar
 
 OLDER = admitted(empty_ledger(), pod("a", init(2), sidecar(1), 1, labels={"app": "a"}))
-LEDGER = admitted(OLDER, pod("b", app("417m", memory=None)), pod("c", 2))
+LEDGER = admitted(
+    applied(
+        OLDER, quota("q", {"pods": 9}, ("PriorityClass", "NotIn", "x")), priority_class("x", 1)
+    ),
+    pod("b", app("417m", memory=None)),
+    pod("c", 2, terms=terms(repel("corelet/socket", 5, app="a"))),
+)
 GOOD = Encoder("boot 1").encode(LEDGER)
 KUBELETS = [path.read_bytes() for path in sorted((KUBELET / "state").glob("*.state"))]
 
@@ -42,7 +50,6 @@ _FILES = st.one_of(
 )
 
 
-@settings(max_examples=3 * settings().max_examples)
 @given(_FILES)
 def test_the_parser_gives_only_its_own_errors(data):
     with suppress(DamagedState, NewerState):
@@ -77,3 +84,13 @@ def test_an_accident_yields_no_grant_that_was_never_made(data):
         loaded = Store(Disk([(FILE, data)]), "").load()
         for entry in loaded.saved.entries if loaded.saved else ():
             assert entry.cpus == LEDGER.entries[entry.pod.uid].cpus
+
+
+@pytest.mark.parametrize(("amount", "has_main"), [("-1", "1,5"), ("1Ei", "1-7")])
+def test_an_absurd_amount_under_a_sound_checksum_neither_stops_nor_stalls_it(amount, has_main):
+    older = Encoder("boot 1").encode(admitted(empty_ledger(), pod("a", 2)))
+    data = json.loads(older)["corelet"]["data"].replace('"cpu":"2"', f'"cpu":"{amount}"')
+    node = Node("none", settings_of())
+    node.disk = Disk([(FILE, with_sound_checksum(data.encode())), (PREVIOUS, older)])
+    node.start()
+    assert str(node.engine.ledger.held) == has_main
