@@ -79,7 +79,8 @@ def show_state(file: Path | None, state_dir: Path, output: str) -> None:
 @state.command()
 @click.argument("file", type=PATH, required=False)
 @state_dir_option
-def repair(file: Path | None, state_dir: Path) -> None:
+@output_option
+def repair(file: Path | None, state_dir: Path, output: str) -> None:
     """Keep a damaged state file aside, and write what can be salvaged.
 
     The daemon does the same when it starts. FILE defaults to the one in --state-dir. Exit 1 if a
@@ -97,19 +98,22 @@ def repair(file: Path | None, state_dir: Path) -> None:
     try:
         with folder.held():
             loaded = _load(store, file)
-            if not loaded.damage:
-                show([printable(f"{file}: ok, nothing to repair")])
-                return
             saved = loaded.saved or Saved(partial=True)
-            store.rewrite(saved)
+            if loaded.damage:
+                store.rewrite(saved)
     except BlockingIOError:
         raise Failure(f"a daemon is using {file.parent}: stop it first", REFUSED) from None
     except OSError as error:
         raise Failure(f"{file.parent}: {error.strerror}", BAD_INPUT) from None
     except SaveError as error:
         raise Failure(str(error), BAD_INPUT) from None
-    lines = [*loaded.damage, *(f"kept aside as {path}" for path in store.kept_aside)]
-    show([*map(printable, [*lines, f"{file}: repaired"]), "", *_as_text(saved)])
+    if output == "json":
+        show_json(_as_json(saved, loaded.damage))
+    elif loaded.damage:
+        lines = [*loaded.damage, *(f"kept aside as {path}" for path in store.kept_aside)]
+        show([*map(printable, [*lines, f"{file}: repaired"]), "", *_as_text(saved)])
+    else:
+        show([printable(f"{file}: ok, nothing to repair")])
 
 
 @state.command()

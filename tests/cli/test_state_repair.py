@@ -60,7 +60,8 @@ def test_repair_writes_what_show_foretold_and_keeps_the_damaged_file(file):
 def test_with_nothing_to_salvage_repair_writes_an_empty_ledger(tmp_path):
     (tmp_path / FILE).write_text("junk")
     assert invoke("state", "show", "--state-dir", tmp_path).exit_code == 1
-    assert invoke("state", "repair", "--state-dir", tmp_path).exit_code == 0
+    repaired = invoke("state", "repair", "--state-dir", tmp_path, "-o", "json")
+    assert "not valid JSON" in json.loads(repaired.stdout)["damage"][0]
     assert shown(tmp_path / FILE)["pods"] == []
 
 

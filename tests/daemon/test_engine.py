@@ -10,6 +10,7 @@ from corelet.admission.decide import admit, remove
 from corelet.admission.entry import Phase
 from corelet.admission.ledger import Ledger
 from corelet.admission.refusal import Refusal
+from corelet.daemon import health
 from corelet.daemon.engine import Request
 from corelet.daemon.writer import Writer
 from corelet.state.store import Store
@@ -18,6 +19,7 @@ from simulation.node import Node
 from simulation.workloads import damage
 from support.ledgers import cpus_of, settings_of
 from support.pods import pod
+from support.waiting import wait_until
 
 FAULT = {fault.name: fault for fault in FAULTS}
 
@@ -118,3 +120,22 @@ def test_a_timer_that_is_always_due_shuts_no_request_out(node):
     finally:
         stop.set()
         writer.stop(30)
+
+
+def test_health_tells_of_a_hung_disk_and_a_caller_that_gave_up_changes_nothing(node, monkeypatch):
+    monkeypatch.setattr(health, "STALL_SECONDS", 0.05)
+    writer, hung, unstuck = Writer(node.engine), threading.Event(), threading.Event()
+    watcher = health.Health(node.engine, writer)
+    assert watcher.problems() == ["the daemon is starting"]
+    watcher.refresh()
+    node.disk.sync_names = lambda: (hung.set(), unstuck.wait(60))
+    writer.start()
+    slow = writer.submit(admission("b"))
+    assert hung.wait(30)
+    assert "stuck" in wait_until(watcher.problems, "health to notice")[0]
+    assert writer.submit(admission("c")).cancel()
+
+    unstuck.set()
+    writer.stop(30)
+    assert list(slow.result().entries) == saved(node) == ["a", "b"]
+    assert watcher.problems() == []
