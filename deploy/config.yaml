@@ -28,6 +28,10 @@ corelet:
   # topologyManagerPolicy: none
   # topologyManagerScope: container
 
+  # Pods may ask for no isolation from the host unless `isolation` allows it: see docs/isolation.md.
+  # on-request keeps the CPUs named by isolcpus for the pods that ask for them.
+  # isolatedCpus: ordinary
+
   # How often values that something else has changed are put back. A grant never waits for this.
   # cpuManagerReconcilePeriod: 10s
 

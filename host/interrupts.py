@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Final
 
 from ..cpumanager.cpuset import CpuSet
-from .kernel_files import numbered, read_mask
+from .kernel_files import numbered, read_mask, read_number
 
 DEFAULT: Final = "default"
 """The mask that a new IRQ starts with."""
@@ -24,6 +24,11 @@ class Masks:
 
     def handlers(self, irq: str) -> list[str]:
         return sorted(path.name for path in (self._irqs / irq).glob("*/"))
+
+    def node(self, irq: str) -> int:
+        """Return the NUMA node of an IRQ's device, or -1."""
+        node = read_number(self._irqs / irq / "node")
+        return -1 if node is None else node
 
     def read(self, name: str) -> CpuSet | None:
         # Since Linux 6.8, `cpumask` reads back less the CPUs of isolated partitions.

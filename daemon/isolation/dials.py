@@ -37,6 +37,8 @@ class Dial:
     """For people, where the name will not do."""
     parents: tuple[str, ...] = ()
     """The dials that a new one may have copied its value from."""
+    share: CpuSet = NO_CPUS
+    """If set, it may have copied only this part of a parent's value."""
     blind: CpuSet = NO_CPUS
     """Ids that the kernel drops from whatever is written, just now."""
     excuse: str = ""

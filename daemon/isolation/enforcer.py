@@ -65,6 +65,7 @@ class IsolatingEnforcer:
         self._tried = {**needs, **dict.fromkeys(changed, _NO_NEED)}
         if Measure.LOAD_BALANCING in changed:
             self._make_way(needs)
+            changed.add(Measure.PROCESSES)  # A partition may have been keeping them off.
         self._cgroups.enforce(wanted)
         for measure, failure in self._tune(needs, changed):
             before = self._met.get(measure, _NO_NEED).pods

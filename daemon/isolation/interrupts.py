@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ...admission.wishes import Measure
-from ...cpumanager.cpuset import CpuSet
+from ...cpumanager.cpuset import NO_CPUS, CpuSet
 from ...host.cpu_lists import CpuLists
 from ...host.interrupts import DEFAULT, WORKQUEUES, Masks
 from ...host.irqbalance import Irqbalance
@@ -22,13 +22,13 @@ class MaskPanel:
         self._cpus = CpuLists(root)
 
     def survey(self, need: Need, records: Mapping[str, Record]) -> Iterator[Dial]:
-        quiet, online, nodes = need.cpus, self._cpus.online(), self._cpus.by_node().values()
+        quiet, online, nodes = need.cpus, self._cpus.online(), self._cpus.by_node()
 
         def aim(original: CpuSet) -> CpuSet:
             if not original & quiet or (original - quiet) & online:
                 return original - quiet
             # It was given these CPUs to be near its device.
-            near = CpuSet.union(cpus for cpus in nodes if cpus & original)
+            near = CpuSet.union(cpus for cpus in nodes.values() if cpus & original)
             return need.pool & near or need.pool
 
         for name, label in ((DEFAULT, "new IRQs"), (WORKQUEUES, "unbound workqueues")):
@@ -40,8 +40,10 @@ class MaskPanel:
             if (value := self._masks.read(irq)) is not None:
                 handlers = ", ".join(self._masks.handlers(irq)) if value & quiet else ""
                 label = f"IRQ {irq} ({handlers})" if handlers else f"IRQ {irq}"
+                # A new IRQ gets the part of the default mask that is on its device's node.
+                local = NO_CPUS if irq in records else nodes.get(self._masks.node(irq), NO_CPUS)
                 excuse = "interrupts that the kernel will not move"
-                yield Dial(irq, value, aim, label, parents=(DEFAULT,), excuse=excuse)
+                yield Dial(irq, value, aim, label, parents=(DEFAULT,), share=local, excuse=excuse)
 
     def write(self, name: str, value: CpuSet) -> None:
         self._masks.write(name, value)

@@ -1,6 +1,6 @@
 """The measure `processes`: systemd's own units where they have cpusets, and affinity for the rest.
 
-New processes need nothing more: they inherit either from whatever starts them.
+A new process inherits either. One that is put in some other cpuset waits for the periodic pass.
 """
 
 import os

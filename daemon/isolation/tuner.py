@@ -8,7 +8,7 @@
 """
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Final
@@ -91,8 +91,7 @@ class Tuner:
         for dial in dials:
             record = before.get(dial.name)
             if record is None:
-                parents = (now[name] for name in dial.parents if name in now)
-                record = next((each for each in parents if _knows(each, dial)), None)
+                record = next((each for each in _legacies(dial, now) if _knows(each, dial)), None)
             elif record.original != record.written and not _knows(record, dial):
                 outcome.kept.append(dial)
             if record is None or not record.former or not _knows(record, dial):
@@ -173,6 +172,15 @@ def _steps(turns: list[Turn], *, nested: bool) -> list[Turn]:
     wider = [(dial, dial.value | aim) for dial, aim in turns if not aim <= dial.value]
     narrower = [(d, aim) for d, aim in turns if aim <= d.value or not d.value <= aim]
     return wider + narrower[::-1]
+
+
+def _legacies(dial: Dial, records: Mapping[str, Record]) -> Iterator[Record]:
+    """Yield the records that a new dial could have inherited."""
+    for record in (records[name] for name in dial.parents if name in records):
+        yield record
+        if part := dial.share:
+            former = tuple(value & part for value in record.former)
+            yield Record(record.original & part, record.written & part, former)
 
 
 def _knows(record: Record, dial: Dial) -> bool:

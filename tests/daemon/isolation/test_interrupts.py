@@ -38,6 +38,14 @@ def test_movable_interrupts_leave_the_pods_cpus_and_return(files, new_tuner):
     assert masks() == ["0-7"] * 3 + ["5", "2", "0-7"]
 
 
+def test_a_new_interrupt_that_was_kept_to_its_node_gets_the_whole_node_back(files, new_tuner):
+    new_tuner().tune(MaskPanel(files.root), quiet("1,5"))
+    files["27"] = "4,6-7"
+    (files.path("27").parent / "node").write_text("1\n")
+    new_tuner().tune(MaskPanel(files.root), Need())
+    assert files["27"] == "4-7"
+
+
 def test_an_interrupt_that_cannot_move_is_named(files, new_tuner):
     class Managed(MaskPanel):
         def write(self, name, value):
