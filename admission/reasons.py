@@ -24,7 +24,7 @@ def container_reason(settings: Settings, entry: Entry, container: Container) -> 
     lasting = (each.name for each in entry.pod.containers if each.role is not Role.INIT)
     hosts = [other for other in lasting if cpus & entry.granted.get(other, CpuSet())]
     if container.role is Role.INIT and hosts:
-        text += f" It borrows from {', '.join(hosts)}, which cannot start until it has finished."
+        text += f" It borrows from {', '.join(hosts)}, which can start only after it."
     return text
 
 

@@ -65,7 +65,7 @@ def warn(message: str) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
     """Align columns, one line a row and nothing cut short, so that it suits `grep` too."""
-    cells = [[click.style(title, bold=True) for title in header], *rows]
+    cells = [[title and click.style(title, bold=True) for title in header], *rows]
     lengths = [[len(click.unstyle(cell)) for cell in row] for row in cells]
     widths = [max(column) for column in zip(*lengths, strict=True)]
     return [

@@ -20,7 +20,7 @@ from ..kube.pod import QosClass
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
-# Listed so that each series exists from the start, and `increase()` sees the first refusal.
+# Listed so that each series exists from the start, and `increase()` sees its first event.
 _REASONS = (
     "UnexpectedAdmissionError",
     "TopologyAffinityError",
@@ -30,7 +30,15 @@ _REASONS = (
     "OutOfpods",
     "ExceededQuota",
     "PodAffinity",
+    "AlreadyExists",
+    "Infeasible",
+    "Terminating",
+    "KubeletMode",
+    "IsolationInvalid",
+    "IsolationNotAllowed",
+    "IsolationUnavailable",
 )
+_SETTINGS = ("cgroup", "process", "cpuset", "cpu.quota", "cpu.weight", "memory", "pids")
 
 
 class Metrics:
@@ -92,6 +100,8 @@ class Metrics:
         self.registry.register(self.misaligned)
         for reason in _REASONS:
             self.rejections.labels(reason)
+        for setting in _SETTINGS:
+            self.drift_repairs.labels(setting)
 
     def observe_cgroup(self, operation: str, seconds: float) -> None:
         self.cgroup_seconds.labels(operation).observe(seconds)

@@ -30,7 +30,7 @@ def leaks(entries: Entries, pods: Mapping[str, Pod], running: Collection[str]) -
             if finding.kind is Kind.OVERSIZED:
                 yield finding
             elif cpus := finding.cpus - in_use:
-                message = f"{finding.message}, and holds {name_cpus(cpus)}"
+                message = f"{finding.message}, yet holds {name_cpus(cpus)}"
                 yield Finding(
                     finding.kind, message, finding.uid, finding.pod, finding.container, cpus
                 )
@@ -78,7 +78,7 @@ def _unused(uid: str, own: Mapping[str, CpuSet], pod: Pod | None) -> Iterator[Fi
     for demand in sorted(inits, key=lambda demand: -demand.count):
         extra = list(own[demand.name] - counted)
         counted |= own[demand.name]
-        fate = "this init container runs only at the pod's start"
+        fate = "it runs only at the pod's start"
         yield Finding(
             Kind.LEAKED_TO_INIT, fate, uid, pod, demand.name, CpuSet.of(extra[allowance:])
         )

@@ -98,8 +98,8 @@ def _headline(frame: Frame, marks: Marks) -> str:
 
 def _percent(frame: Frame, cpu: int) -> str:
     if (busy := frame.busy.get(cpu)) is None:
-        return click.style("    - ", dim=True)
-    return click.style(f" {busy:>4.0%} ", bold=busy >= _BUSY, dim=busy < _IDLE)
+        return click.style("    -", dim=True) + " "
+    return click.style(f" {busy:>4.0%}", bold=busy >= _BUSY, dim=busy < _IDLE) + " "
 
 
 def _strips(frame: Frame, marks: Marks, *, with_letters: bool) -> Iterator[str]:

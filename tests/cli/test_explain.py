@@ -30,7 +30,7 @@ def test_why_these_cpus(daemon):
         "",
         "init: exclusive 4",
         "  It asks for 1 whole CPU, and has 1 single thread in NUMA node 0. "
-        "It borrows from main, which cannot start until it has finished.",
+        "It borrows from main, which can start only after it.",
         "main: exclusive 1,4-5",
         "  It asks for 3 whole CPUs, and has 1 whole core and 1 single thread in NUMA node 0.",
         "log: shared pool 0,2-3,6-7",
