@@ -106,7 +106,9 @@ def test_prometheus_has_data_for_every_panel_and_every_rule(tmp_path, beside_kub
     ):
 
         def without_data():
-            daemon.client.remove_pod(daemon.client.admit_pod(manifest("a", init(1), app(1))).pod_uid)
+            daemon.client.remove_pod(
+                daemon.client.admit_pod(manifest("a", init(1), app(1))).pod_uid
+            )
             wanting.difference_update([each for each in wanting if query(each)])
             return wanting
 
@@ -120,7 +122,9 @@ def test_prometheus_has_data_for_every_panel_and_every_rule(tmp_path, beside_kub
 def test_no_pod_adds_a_series():
     def series():
         families = text_string_to_metric_families(daemon.http_get("/metrics"))
-        return {(each.name, *each.labels.values()) for family in families for each in family.samples}
+        return {
+            (each.name, *each.labels.values()) for family in families for each in family.samples
+        }
 
     with daemon_in_folder() as daemon:
         daemon.start()
