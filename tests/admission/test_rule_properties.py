@@ -87,12 +87,13 @@ def attempt(ledger, change):
 
 def outcome(ledger, arrival):
     after, refusal = attempt(ledger, partial(admit, pod=arrival))
-    return (refusal.reason, refusal.message) if refusal else after.entries[arrival.uid].cpus
+    return (refusal.reason, refusal.message) if refusal else ("", after.entries[arrival.uid].cpus)
 
 
-def history(random, ledger, steps=40):
+def history(random, ledger, steps=40, *, terms=True):
     """Yield each ledger with the pod that is about to arrive. Many are alike but for the name."""
     templates = [some_pod(random, "any") for _ in range(8)]
+    templates = [each if terms else changed(each, terms=()) for each in templates]
     for step in range(steps):
         if random.random() < 0.35:
             ledger, _ = attempt(ledger, some_event(random, ledger))
@@ -138,11 +139,12 @@ def test_a_pod_of_one_cpu_gets_a_best_allowed_one(seed, hard_weight, ignore):
             assert scores[cpu] == max(scores[each] for each in allowed)
 
 
+@pytest.mark.parametrize("terms", [True, False])
 @settings(max_examples=settings().max_examples // 8)
-@given(SEEDS)
-def test_accounts_index_and_memo_agree_with_a_ledger_read_afresh(seed):
+@given(seed=SEEDS)
+def test_accounts_index_and_memo_agree_with_a_ledger_read_afresh(terms, seed):
     encoder = Encoder("boot")
-    for ledger, arrival in history(Random(seed), empty_ledger(TOPOLOGY, max_pods=9)):
+    for ledger, arrival in history(Random(seed), empty_ledger(TOPOLOGY, max_pods=9), terms=terms):
         saved = decode(encoder.encode(ledger))
         afresh = restore(ledger.settings, saved.entries, saved.objects)
         assert afresh.accounts == ledger.accounts
