@@ -32,7 +32,8 @@ def test_a_quota_from_plan_to_delete(start_daemon):
 
     planned = invoke("plan", QUOTA, "--topology", EIGHT_CPUS, "-o", "json")
     applied = cli("apply", QUOTA, "-o", "json")
-    assert (applied.exit_code, applied.stdout) == (planned.exit_code, planned.stdout)
+    assert (applied.exit_code, planned.exit_code) == (1, 1)
+    assert json.loads(applied.stdout)["results"] == json.loads(planned.stdout)["results"]
     assert [each["message"] for each in json.loads(applied.stdout)["results"]] == ["", "", THIRD]
     labelled = cli("apply", "-", input=json.dumps(namespace("prod", tier="1")))
     assert (labelled.exit_code, labelled.stdout) == (0, "namespace/prod applied\n")
