@@ -163,7 +163,8 @@ class Core:
 
     async def _describe(self, sandbox: Sandbox, deadline: float) -> api.Sandbox:
         began = asyncio.get_running_loop().time()
-        await self.link.prepare(deadline)
+        if not await self.link.prepare(deadline):
+            return sandbox.message  # There is nobody to tell, so nothing is worth waiting for.
         return await self._specs.describe(sandbox, began, deadline)
 
     def _exited(self, sandbox: Sandbox) -> list[str]:

@@ -52,10 +52,11 @@ class Link:
             async with asyncio.timeout_at(deadline):
                 await self._next_attempt.wait()
 
-    async def prepare(self, deadline: float) -> None:
-        """Try at once to reach a daemon that is away, in case it has just come back."""
+    async def prepare(self, deadline: float) -> bool:
+        """Tell whether the daemon is in step, after one try if not: it may have just come back."""
         if not self._in_step:
             await self.catch_up(deadline)
+        return self._in_step
 
     @contextlib.asynccontextmanager
     async def turn(self, deadline: float) -> AsyncIterator["Daemon"]:

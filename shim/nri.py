@@ -53,6 +53,7 @@ class Plugin:
         self._listing_deadline: float | None = None
         self._synchronized = False
         self._inherited: list[tuple[Sandbox, psutil.Process]] = []
+        self._may_have_stopped = asyncio.Event()
         self._calls_under_way = 0
         self._last_call = 0.0
 
@@ -91,6 +92,7 @@ class Plugin:
         finally:
             self._calls_under_way -= 1
             self._last_call = _now()
+            self._may_have_stopped.set()
 
     async def _dispatch(self, method: str, payload: bytes) -> Message:
         match method:
@@ -190,14 +192,17 @@ class Plugin:
                 except CallError as error:
                     log.warning("the runtime did not update a container", cause=str(error))
 
-    async def _notice_silent_stops(self) -> NoReturn:
+    async def _notice_silent_stops(self) -> None:
         """containerd sends no StopPodSandbox for a sandbox that is older than its own process."""
-        while True:
-            await asyncio.sleep(_RETRY_SECONDS)
-            for sandbox, process in list(self._inherited):
-                if not sandbox.live_names and not process.is_running():
+        while await self._may_have_stopped.wait():
+            idle = [each for each in self._inherited if not each[0].live_names]
+            if not idle:
+                self._may_have_stopped.clear()
+            for sandbox, process in idle:
+                if not process.is_running():
                     self._inherited = [each for each in self._inherited if each[0] is not sandbox]
                     await self._core.stop_sandbox(sandbox.uid, sandbox.id, _now() + self._patience)
+            await asyncio.sleep(_RETRY_SECONDS)
 
 
 def _now() -> float:
