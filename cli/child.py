@@ -1,16 +1,23 @@
 """A child process that is held back until it has been put in its cgroup."""
 
+import errno
 import os
+import shutil
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Final, NoReturn
 
 from ..cpumanager.cpuset import MAX_ID
+from .output import SIGNALLED
 
-_FORWARDED: Final = frozenset(
-    signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM")
+_OWN_SIGNALS: Final = (
+    *("KILL", "STOP", "TSTP", "TTIN", "TTOU", "CONT"),  # Job control is for the whole group.
+    *("CHLD", "PIPE", "XFSZ", "SEGV", "BUS", "FPE", "ILL", "TRAP", "SYS"),  # About this process.
 )
+_FORWARDED: Final = signal.valid_signals() - {signal.Signals[f"SIG{n}"] for n in _OWN_SIGNALS}
+_CPUS_VARIABLE: Final = b"CORELET_CPUS"
 _SI_KERNEL: Final = 0x80
 
 
@@ -34,13 +41,13 @@ class Child:
         with suppress(OSError):
             os.sched_setaffinity(self.pid, range(MAX_ID + 1))
 
-    def start(self, environment: Mapping[str, str]) -> None:
-        """Let it run the command with these variables added, or raise OSError."""
+    def start(self, cpus: str) -> None:
+        """Let it run the command, telling it of any exclusive CPUs, or raise OSError."""
         with os.fdopen(self._go, "w") as go:
-            go.write("".join(f"{name}={value}\0" for name, value in environment.items()) + "go")
+            go.write(f"{cpus}\n")
         with os.fdopen(self._failure) as failure:
-            if errno := failure.read():
-                raise OSError(int(errno), os.strerror(int(errno)))
+            if number := failure.read():
+                raise OSError(int(number), os.strerror(int(number)))
 
     def wait(self) -> int:
         """Pass on signals until it exits. Return its status as a shell would."""
@@ -54,20 +61,37 @@ class Child:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
             if pid:
                 code = os.waitstatus_to_exitcode(status)
-                return code if code >= 0 else 128 - code
+                return code if code >= 0 else SIGNALLED - code
 
 
 def _become(command: Sequence[str], go: int, failure: int, mask: set[int]) -> NoReturn:
     try:
-        with os.fdopen(go) as pipe:
-            *variables, word = pipe.read().split("\0")
-        if word == "go":  # Otherwise the parent has given up, or died.
-            os.environ.update(variable.partition("=")[::2] for variable in variables)
+        with os.fdopen(go, "rb") as pipe:
+            cpus, newline, _ = pipe.read().partition(b"\n")
+        if newline:  # Otherwise the parent has given up, or died.
+            environment = _environment(cpus)
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.execvp(command[0], list(command))
+            _execute(command, environment)
     except OSError as error:
         os.write(failure, str(error.errno).encode())
     finally:
         os._exit(125)
+
+
+def _environment(cpus: bytes) -> dict[bytes, bytes]:
+    # Not os.environ, in which Python may have changed the locale.
+    given = (each.partition(b"=") for each in Path("/proc/self/environ").read_bytes().split(b"\0"))
+    kept = {name: value for name, _, value in given if name not in (b"", _CPUS_VARIABLE)}
+    return {**kept, _CPUS_VARIABLE: cpus} if cpus else kept
+
+
+def _execute(command: Sequence[str], environment: dict[bytes, bytes]) -> NoReturn:
+    """As execvp(3) does, give a script without `#!` to the shell."""
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or (script := shutil.which(command[0])) is None:
+            raise
+    os.execve("/bin/sh", ["sh", "--", script, *command[1:]], environment)

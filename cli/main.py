@@ -1,13 +1,14 @@
 """The `corelet` command: finding a subcommand, and turning errors into exit statuses."""
 
 import importlib
+import signal
 from typing import Any, Final
 
 import click
 
 from .. import __version__
 from ..kube.errors import InputError
-from .output import BAD_INPUT, Failure
+from .output import BAD_INPUT, SIGNALLED, Failure
 
 # Each module is imported only when its command runs: `status` should not pay for the daemon.
 _COMMANDS: Final = {
@@ -47,6 +48,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except InputError as error:
             raise Failure(str(error), BAD_INPUT) from None
+        except KeyboardInterrupt:  # click would exit with 1, which says that a pod was refused.
+            raise SystemExit(SIGNALLED + signal.SIGINT) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

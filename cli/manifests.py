@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..kube.documents import read_file
+from ..kube.errors import InputError
 from ..kube.limits import MAX_FILE_BYTES
 from ..kube.manifest import Object, read_manifest
 from .output import warn
@@ -23,6 +24,11 @@ def read_objects(files: Sequence[Path]) -> list[Object]:
 
 def read_input(file: Path) -> tuple[bytes, str]:
     """Return the bytes of a file, or of standard input for `-`, and a name for messages."""
-    if str(file) == "-":
+    if str(file) != "-":
+        return read_file(file), str(file)
+    if sys.stdin is None:
+        raise InputError("standard input is closed")
+    try:
         return sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input"
-    return read_file(file), str(file)
+    except OSError as error:
+        raise InputError(f"standard input: cannot be read: {error.strerror}") from None

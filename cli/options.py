@@ -8,12 +8,27 @@ import click
 
 from ..proto.address import DEFAULT_SOCKET
 
-# Whether a file can be read is left to its reader, which words the error like any other.
-PATH = click.Path(path_type=Path, readable=False)
+
+class _Path(click.Path):
+    def __init__(self, scheme: str = "") -> None:
+        # Whether a file can be read is left to its reader, which words the error like any other.
+        super().__init__(readable=False)
+        self._scheme = scheme
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        text = str(value).removeprefix(self._scheme)
+        if not text:  # As from a variable that is not set. It would mean the current folder.
+            self.fail("the path is empty", param, ctx)
+        return Path(text)
+
+
+PATH = _Path()
+SOCKET = _Path("unix:")
+"""A path, or an endpoint as the kubelet's configuration spells it."""
 
 socket_option = click.option(
     "--socket",
-    type=PATH,
+    type=SOCKET,
     default=DEFAULT_SOCKET,
     envvar="CORELET_SOCKET",
     show_default=True,

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,8 @@ FOUND: Final = 1
 """`audit` or `doctor` has found something."""
 BAD_INPUT: Final = 2
 DAEMON_FAILED: Final = 3
+SIGNALLED: Final = 128
+"""Plus the signal's number, as a shell reports it."""
 
 
 class Failure(click.ClickException):
@@ -36,7 +39,7 @@ def printable(text: str) -> str:
 def wrapped(prefix: str, text: str) -> str:
     """Fold users' text to a terminal's width. In a pipe it stays one line, for `grep`."""
     text = printable(text)
-    if not sys.stdout.isatty():
+    if not (sys.stdout and sys.stdout.isatty()):
         return prefix + text
     indent = len(click.unstyle(prefix))
     hanging = "" if prefix.strip() else "  "
@@ -52,11 +55,21 @@ def wrapped(prefix: str, text: str) -> str:
 
 def show(lines: Iterable[str], *, err: bool = False) -> None:
     colour = False if os.environ.get("NO_COLOR") else None
-    click.echo("".join(f"{line}\n" for line in lines), nl=False, err=err, color=colour)
+    text = "".join(f"{line}\n" for line in lines)
+    try:
+        click.echo(text, nl=False, err=err, color=colour)
+    except OSError as error:
+        # Otherwise Python tries the text again as it exits, and complains.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if err else sys.stdout).fileno())
+        if err:
+            return  # A lost warning must not change the outcome.
+        if isinstance(error, BrokenPipeError):
+            raise SystemExit(SIGNALLED + signal.SIGPIPE) from None
+        raise Failure(f"cannot write the output: {error.strerror}", DAEMON_FAILED) from None
 
 
 def show_json(value: object) -> None:
-    click.echo(json.dumps(value))
+    show([json.dumps(value)])
 
 
 def warn(message: str) -> None:

@@ -131,8 +131,8 @@ def _admit(client: "Client", pod: Pod) -> None:
         raise Failure(f"{reply.reason}: {reply.message}", NOT_STARTED)
 
 
-def _attach(client: "Client", pod: Pod, child: Child) -> dict[str, str]:
-    """Put the child in the pod, and return the variables to add to its environment."""
+def _attach(client: "Client", pod: Pod, child: Child) -> str:
+    """Put the child in the pod, and return its exclusive CPUs."""
     from ..proto.v1.resource_manager_pb2 import Process
 
     reply = client.attach_process(pod.uid, _CONTAINER, Process(pid=child.pid))
@@ -140,4 +140,4 @@ def _attach(client: "Client", pod: Pod, child: Child) -> dict[str, str]:
         child.unbind()
     else:
         warn("the daemon's cgroup driver is none, so nothing confines the program")
-    return {"CORELET_CPUS": reply.assignment.cpuset} if reply.assignment.exclusive else {}
+    return reply.assignment.cpuset if reply.assignment.exclusive else ""

@@ -17,7 +17,7 @@ from ..daemon.logs import configure_logging
 from ..kube.errors import InputError
 from ..shim.main import Options, host_name, run_plugin, run_proxy
 from ..systemd.notify import Notifier
-from .options import PATH, config_option, socket_option
+from .options import PATH, SOCKET, config_option, socket_option
 from .output import DAEMON_FAILED, Failure
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -56,17 +56,11 @@ def _shim_options(command: _Command) -> _Command:
 def _runtime_option(default: str, protocol: str) -> Callable[[_Command], _Command]:
     return click.option(
         "--runtime",
-        type=PATH,
+        type=SOCKET,
         default=default,
-        callback=_socket_path,
         show_default=True,
         help=f"The container runtime's {protocol} socket.",
     )
-
-
-def _socket_path(_context: click.Context, _parameter: click.Parameter, path: Path) -> Path:
-    """Accept an endpoint as the kubelet's configuration spells it, too."""
-    return Path(str(path).removeprefix("unix:"))
 
 
 @click.command()
@@ -85,9 +79,8 @@ def nri(**flags: Any) -> None:
 @click.command("cri-proxy")
 @click.option(
     "--listen",
-    type=PATH,
+    type=SOCKET,
     default="/run/corelet-cri/cri.sock",
-    callback=_socket_path,
     show_default=True,
     help="The socket to give the kubelet as its containerRuntimeEndpoint.",
 )

@@ -1,6 +1,9 @@
 """The commands' output and exit statuses. They run in this process, against a real daemon."""
 
 import json
+import os
+import signal
+import subprocess
 import uuid
 
 import click
@@ -8,7 +11,7 @@ import pytest
 
 from corelet import __version__
 from support.cli import invoke
-from support.daemon import EIGHT_CPUS
+from support.daemon import CORELET, EIGHT_CPUS, PATIENCE
 from support.paths import EXAMPLES, KUBELET
 from support.pods import manifest
 
@@ -102,6 +105,62 @@ def test_apply_status_and_delete(start_daemon):
     assert "A  default    tdeploy-0  Guaranteed  init=1 main=1,5\n" in invoke("status", *at).stdout
 
 
+def test_deleting_a_workload_releases_its_pods_and_no_others(start_daemon):
+    daemon = start_daemon()
+    others = [
+        manifest("tdeploy-3", "10m", uid="its-own"),
+        manifest("tdeploy-0-1", "10m"),
+        manifest("tdeploy-1", "10m", namespace="other"),
+    ]
+    at = ("--socket", daemon.socket)
+    assert invoke("apply", *at, THREE_PODS, "-", input=json.dumps(others)).exit_code == 0
+    done = invoke("delete", *at, "deploy/tdeploy", "job/web")
+    assert done.exit_code == 0
+    assert done.stdout.splitlines() == [
+        *(f"pod/tdeploy-{n} released" for n in range(3)),
+        "job/web not found in namespace default",
+    ]
+    assert list(daemon.cpus()) == ["tdeploy-3", "tdeploy-0-1", "tdeploy-1"]
+
+
+def test_each_spelling_of_a_socket(start_daemon, monkeypatch):
+    socket = start_daemon().socket
+    monkeypatch.chdir(socket.parent)
+    for spelling in (socket.name, f"/{socket}", f"unix://{socket}", f"unix:{socket.name}"):
+        assert invoke("status", "--socket", spelling).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status", "complaint"),
+    [
+        ("<&-", 2, "error: standard input is closed\n"),
+        (">/dev/full", 3, "error: cannot write the output: No space left on device\n"),
+        ("", 141, ""),
+    ],
+)
+def test_a_broken_stream_does_not_look_like_a_refusal(redirection, status, complaint):
+    reader, unread = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        ["sh", "-c", f'"$@" {redirection}', "sh", *CORELET, "plan", "-", "--topology", EIGHT_CPUS],
+        input=THREE_PODS.read_text(),
+        stdout=unread,
+        stderr=subprocess.PIPE,
+        text=True,
+        timeout=PATIENCE,
+    )
+    os.close(unread)
+    assert (done.returncode, done.stderr) == (status, complaint)
+
+
+def test_ctrl_c_does_not_look_like_a_refusal(monkeypatch):
+    def interrupted(_file):
+        signal.default_int_handler(signal.SIGINT, None)
+
+    monkeypatch.setattr("corelet.cli.manifests.read_file", interrupted)
+    assert plan(THREE_PODS).exit_code == 130
+
+
 def test_a_slip_in_the_last_file_applies_nothing(start_daemon, tmp_path):
     daemon = start_daemon()
     bad = tmp_path / "bad.yaml"
@@ -125,6 +184,8 @@ def test_without_a_daemon(command, tmp_path):
         (["plan", "no\x1b[31mfile"], r"no\x1b[31mfile: cannot be read"),
         (["topology", "--topology", THREE_PODS], "three-pods.yaml"),
         (["delete", "--socket", "unused", "prod/db"], "Use -n for a namespace"),
+        (["plan", THREE_PODS, "--config", ""], "'--config': the path is empty"),
+        (["state", "export", "--state-dir", ""], "'--state-dir': the path is empty"),
         (["state", "verify", "no-such-file"], "no-such-file: No such file"),
     ],
 )

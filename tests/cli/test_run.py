@@ -1,5 +1,6 @@
 """`corelet run`, with real processes."""
 
+import os
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -32,10 +33,24 @@ def test_passes_on_the_exit_status_and_releases(daemon, script, status):
     assert (done.returncode, done.stdout, daemon.cpus()) == (status, "1,5\n", {})
 
 
-def test_passes_on_signals(daemon):
-    with running(daemon, "trap 'exit 42' TERM; echo ready; read line") as (cli, _):
+def test_the_environment_is_the_callers_but_for_an_outer_runs_cpus(daemon):
+    given = {"PYTHONPATH": os.environ.get("PYTHONPATH", ""), "LANG": "C", "A": "b=c"}
+    done = daemon.cli("run", "--cpu", "500m", "env", env={**given, "CORELET_CPUS": "7"})
+    assert done.stdout.splitlines() == [f"{name}={value}" for name, value in given.items()]
+
+
+def test_a_script_without_an_interpreter_line_goes_to_the_shell(daemon, tmp_path):
+    script = tmp_path / "script"
+    script.write_text('echo "$1"')
+    script.chmod(0o755)
+    assert daemon.cli("run", "--cpu", "1", script, "a b").stdout == "a b\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGWINCH, signal.SIGRTMIN + 3])
+def test_passes_on_signals(daemon, number):
+    with running(daemon, f"trap 'exit 42' {number:d}; echo ready; read line") as (cli, _):
         assert [pod.qos_class for pod in daemon.client.list_pods()] == ["Guaranteed"]
-        cli.terminate()
+        cli.send_signal(number)
         assert (cli.wait(PATIENCE), daemon.cpus()) == (42, {})
 
 
