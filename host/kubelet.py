@@ -67,19 +67,18 @@ def find_kubelet(root: Path) -> Kubelet:
 def _command_line(proc: Path) -> list[str] | None:
     for process in numbered(proc, "").values():
         try:
-            if (process / "comm").read_bytes() != b"kubelet\n":
-                continue
-            # Any pod may name a process so, and must not choose the files that root then reads.
-            if b"kubepods" in (process / "cgroup").read_bytes() or not _is_trusted(process):
-                continue
-            return (process / "cmdline").read_text(errors="surrogateescape").split("\0")[1:]
+            # Anyone can name a process so, and must not choose the files that root then reads.
+            if (process / "comm").read_bytes() == b"kubelet\n" and _is_trusted(process):
+                return (process / "cmdline").read_text(errors="surrogateescape").split("\0")[1:]
         except OSError:
             continue
     return None
 
 
 def _is_trusted(process: Path) -> bool:
-    return process.stat().st_uid == process.parent.stat().st_uid
+    """Tell whether it is outside the pods, and root's, as /proc itself is."""
+    in_pod = b"kubepods" in (process / "cgroup").read_bytes()
+    return not in_pod and process.stat().st_uid == process.parent.stat().st_uid
 
 
 def _flags(words: Sequence[str]) -> dict[str, str]:

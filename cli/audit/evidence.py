@@ -73,23 +73,21 @@ def from_node(root: Path, kubeconfig: Path | None) -> Evidence:
         raise InputError(
             f"{error}. Run this as root on a kubelet's node, or give --state"
         ) from None
-    config = load_config(kubelet.config_files, kubelet.overrides)
-    pods, unchecked = None, []
+    pods, startup, cgroup_root, unchecked = None, Startup(), "/", []
+    try:
+        if not kubelet.running and not kubelet.config_files:
+            raise InputError("its configuration was not found")
+        config = load_config(kubelet.config_files, kubelet.overrides)
+        cgroup_root = config.cgroup_root or "/"
+        startup = _startup(config, read_machine(root).topology)
+    except InputError as error:
+        unchecked.append(f"most of the kubelet's start-up: {error}")
     try:
         pods = _listed_by_api_server(kubelet, kubeconfig)
     except InputError as error:
         unchecked.append(f"leaks, stale entries and cgroups, which need the pods' specs: {error}")
-    # Without a file or a process, nothing says how the kubelet would be started.
-    known = kubelet.running or kubelet.config_files
-    if not known:
-        unchecked.append("most of the kubelet's start-up: its configuration was not found")
-    return Evidence(
-        state,
-        pods,
-        _startup(config, read_machine(root).topology) if known else Startup(),
-        _read_cgroups(config.cgroup_root or "/", pods) if pods else {},
-        tuple(unchecked),
-    )
+    cgroups = _read_cgroups(cgroup_root, pods) if pods else {}
+    return Evidence(state, pods, startup, cgroups, tuple(unchecked))
 
 
 def _startup(config: Config, topology: Topology | None) -> Startup:

@@ -6,7 +6,10 @@ import sys
 
 import pytest
 
+from corelet.cpumanager.cpuset import CpuSet
+from corelet.kube.decode import pod_from_json
 from corelet.state.checkpoint import kubelet_keys
+from corelet.state.leaks import leaks
 from support.cli import invoke
 from support.daemon import EIGHT_CPUS
 from support.paths import EXAMPLES, KUBELET
@@ -145,6 +148,11 @@ def test_a_reservation_by_amount_and_a_machine_that_has_shrunk(audit):
     assert found(done) == [("WillNotStart", "", "", "4"), ("WillNotStart", "", "", "8")]
 
 
+def test_a_reservation_that_only_flags_give_is_not_held_against_the_file(audit):
+    config = {"cpuManagerPolicy": "static"}
+    assert found(audit(state("0,2-7", a={"main": "1"}), [listed("a", 1)], config)) == []
+
+
 def test_it_says_what_it_could_not_check(audit):
     done = audit(state("0,2-7", a={"main": "1"}), output="text")
     assert done.exit_code == 0
@@ -205,3 +213,15 @@ main()
     command = [sys.executable, "-B", "-c", watch, "audit", *files, *more]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (1, "")
+
+
+@pytest.mark.parametrize("file", sorted(KUBELET.glob("*/init-*.json")), ids=lambda file: file.stem)
+def test_each_recorded_pod_leaks_what_it_held_beyond_the_schedulers_count(file):
+    steps = json.loads(file.read_text())["steps"]
+    admitted = [step for step in steps if "accounting" in step and step["expect"]["admitted"]]
+    assert admitted
+    for step in admitted:
+        pod, counts = pod_from_json(json.dumps(step["apply"])), step["accounting"]
+        own = {name: CpuSet.parse(cpus) for name, cpus in step["expect"]["cpus"].items()}
+        leak = CpuSet.union(each.leaked for each in leaks({pod.uid: own}, {pod.uid: pod}, ()))
+        assert len(leak) == counts["heldCpus"] - counts["schedulerMilliCpus"] // 1000, pod.name

@@ -58,6 +58,14 @@ def test_a_kubelet_that_will_not_start_is_audited_where_kubeadm_puts_it(tree):
     assert "s3cret" not in verdict.unchecked[0]
 
 
+def test_a_setting_from_a_newer_kubelet_does_not_stop_the_audit(tree):
+    tree.write(STATE, kubelet_keys("static", "0-7", {"a": {"main": "1"}}))
+    tree.kubelet(cpuManagerPolicy="static", cpuManagerPolicyOptions={"novel": "true"})
+    verdict = judge(from_node(tree.root, None))
+    assert [finding.kind for finding in verdict.findings] == ["WillNotStart"]
+    assert "'novel' is unknown" in verdict.unchecked[0]
+
+
 def test_a_machine_without_a_kubelet(tree):
     with pytest.raises(InputError, match="or give --state"):
         from_node(tree.root, None)

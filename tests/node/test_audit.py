@@ -36,7 +36,7 @@ def test_policy_static_leaks_a_cpu_and_rounds_a_quota_and_audit_says_so(cluster)
         ("RoundedQuota", "web", "", ""),
         ("RoundedQuota", "web", "main", ""),
     ]
-    wait_for_value(findings, faults, 120)
+    wait_for_value(findings, faults, 90)
     before = KUBELET_STATE.read_bytes(), KUBELET_STATE.stat().st_mtime_ns
     done = corelet("audit")
     print(done.stdout)
@@ -54,5 +54,5 @@ def test_policy_static_leaks_a_cpu_and_rounds_a_quota_and_audit_says_so(cluster)
 
     cluster.delete("a")
     cluster.delete("web")
-    wait_for_value(findings, [], 120)
+    wait_for_value(findings, [], 90)
     assert invoke("audit").stdout == "Nothing found.\n"
