@@ -38,6 +38,7 @@ from .isolation.startup import isolating, stay_on_reserved
 from .journal import Journal
 from .kubelet_checks import disagreements
 from .locks import listen, sole_folder, sole_socket
+from .malformed import MalformedRequests
 from .metrics import LedgerGauges, Metrics
 from .object_views import ObjectGauges
 from .options import SIGNALS, Options
@@ -167,6 +168,7 @@ def _check_cpus_exist(machine: Machine) -> None:
 def _serving_grpc(socket: Path, service: ResourceManager, health: Health) -> Iterator[None]:
     server = grpc.server(
         ThreadPoolExecutor(MAX_THREADS, "grpc"),
+        interceptors=[MalformedRequests(SERVICE)],
         options=[
             ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
             # Past these gRPC cancels calls that it has not handed over yet, without saying why.

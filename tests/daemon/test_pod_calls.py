@@ -74,6 +74,15 @@ def test_a_finished_pod_is_released_even_if_unknown(client):
         assert (reply.released, reply.admitted, reply.default_cpu_set) == (True, False, "0-7")
 
 
+@pytest.mark.parametrize("method", ["AdmitPod", "RemovePod", "WatchPods"])
+def test_bytes_that_are_no_message(daemon, method):
+    with grpc.insecure_channel(f"unix:{daemon.socket}") as channel:
+        call = channel.unary_stream(f"/corelet.v1.ResourceManager/{method}")
+        with pytest.raises(grpc.RpcError, match="malformed request") as raised:
+            next(call(b"\xff\xff"))
+    assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
 def with_cpu(cpu):
     pod = manifest("a", 1)
     pod["spec"]["containers"][0]["resources"] = {"limits": {"cpu": cpu}}
