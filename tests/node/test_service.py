@@ -19,7 +19,7 @@ from guest.workloads import workloads
 from support.commands import run
 from support.kernel import CgroupView
 from support.pods import app, init, manifest
-from support.waiting import wait_for_value, wait_until
+from support.waiting import wait_until
 
 SERVICE = "corelet.service"
 UNIT_FILE = Path("/etc/systemd/system", SERVICE)
@@ -121,10 +121,16 @@ def test_reload_applies_the_configuration_without_a_restart(node):
     pid = main_pid()
     with replaced(CONFIG, CONFIG.read_text().replace("# reservedSystemCPUs", "reservedSystemCPUs")):
         systemctl("reload", SERVICE)
-        wait_for_value(lambda: node.client.status().reserved, "0-1")
+    with replaced(CONFIG, "maxPods: many"), pytest.raises(RuntimeError, match="failed"):
+        systemctl("reload", SERVICE)
+    assert node.client.status().reserved == "0-1"
     systemctl("reload", SERVICE)
-    wait_until(lambda: node.client.status().reserved == "0", "the old reservation")
-    assert main_pid() == pid
+    assert (node.client.status().reserved, main_pid()) == ("0", pid)
+
+
+def test_its_sandbox_lets_it_listen_for_hotplug(service):
+    process = f"_PID={main_pid()}"
+    wait_until(lambda: "listening for hotplug" in journal(SERVICE, process), "uevents", 120)
 
 
 def test_after_sigkill_it_is_restarted_with_its_pods_intact(node):
