@@ -13,7 +13,8 @@ from support.waiting import wait_for_value
 def findings():
     report = json.loads(invoke("audit", "-o", "json").stdout)
     assert report["unchecked"] == []
-    return [(f["kind"], f["name"], f["container"], f["cpus"]) for f in report["findings"]]
+    # Not by container: whether web's is rounded as well as its pod depends on the version of runc.
+    return {(each["kind"], each["name"], each["cpus"]) for each in report["findings"]}
 
 
 def test_policy_static_leaks_a_cpu_and_rounds_a_quota_and_audit_says_so(cluster):
@@ -31,12 +32,7 @@ def test_policy_static_leaks_a_cpu_and_rounds_a_quota_and_audit_says_so(cluster)
     assert cluster.wait_for_phase("fourth", "Failed")["reason"] == "UnexpectedAdmissionError"
 
     # The kubelet takes up to 10 s to move web off CPUs that it has given away.
-    faults = [
-        ("LeakedToInit", "a", "init", "1"),
-        ("RoundedQuota", "web", "", ""),
-        ("RoundedQuota", "web", "main", ""),
-    ]
-    wait_for_value(findings, faults, 90)
+    wait_for_value(findings, {("LeakedToInit", "a", "1"), ("RoundedQuota", "web", "")}, 90)
     before = KUBELET_STATE.read_bytes(), KUBELET_STATE.stat().st_mtime_ns
     done = corelet("audit")
     print(done.stdout)
@@ -54,5 +50,5 @@ def test_policy_static_leaks_a_cpu_and_rounds_a_quota_and_audit_says_so(cluster)
 
     cluster.delete("a")
     cluster.delete("web")
-    wait_for_value(findings, [], 90)
+    wait_for_value(findings, set(), 90)
     assert invoke("audit").stdout == "Nothing found.\n"
