@@ -1,5 +1,6 @@
 """Starting the daemon, running it, and stopping it."""
 
+import os
 import signal
 import threading
 import time
@@ -37,7 +38,7 @@ from .isolation.noise import Noise
 from .isolation.startup import isolating, stay_on_reserved
 from .journal import Journal
 from .kubelet_checks import disagreements
-from .locks import listen, sole_folder, sole_socket
+from .locks import StartupError, listen, sole_folder, sole_socket
 from .malformed import MalformedRequests
 from .metrics import LedgerGauges, Metrics
 from .object_views import ObjectGauges
@@ -132,6 +133,7 @@ def serve(options: Options) -> None:
         writer.start()
         stack.callback(writer.stop, GRACE_SECONDS)
         writer.call(upkeep.start).result()
+        _check_privilege(engine)
         stack.enter_context(_serving_grpc(options.socket, service, health))
         _log.info(
             "serving",
@@ -153,6 +155,12 @@ def _open_cgroups(site: Site, metrics: Metrics, standalone: bool) -> Enforcer:
         open_enforcer, site.driver, site.root, standalone=standalone, observe=metrics.observe_cgroup
     )
     return opener() if site.driver == "none" else guarded(lambda files: opener(files=files))
+
+
+def _check_privilege(engine: Engine) -> None:
+    """As root, a cgroup problem may pass. Root is not demanded, as a sub-tree can be delegated."""
+    if os.geteuid() != 0 and (problem := engine.problems.get("cgroups")):
+        raise StartupError(f"{problem}. Run as root, or with --cgroup-driver none")
 
 
 def _check_cpus_exist(machine: Machine) -> None:

@@ -4,6 +4,8 @@ import json
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import urllib.error
 
 import grpc
@@ -13,7 +15,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from corelet.proto.client import CoreletError, Unreachable
 from support.commands import run
-from support.daemon import corelet, daemon_in_folder
+from support.daemon import PATIENCE, corelet, daemon_in_folder
 from support.paths import KUBELET, unavailable
 from support.pods import init, manifest
 from support.waiting import wait_for_value
@@ -80,6 +82,25 @@ def test_bad_input_stops_it_before_it_writes(flags, config, cause):
         assert (done.returncode, done.stderr.count("\n")) == (2, 1)
         assert cause in done.stderr
         assert not daemon.state_file.exists()
+
+
+# The modules come first, since that user may be unable to read this checkout or this Python.
+AS_NOBODY = """
+import os, encodings.utf_8_sig, corelet.cli.serve, corelet.daemon.logs, corelet.daemon.server
+from corelet.cli.main import main
+os.setuid(65534)
+main()
+"""
+
+
+def test_without_root_it_says_so_rather_than_serve_in_vain(cgroup_root):
+    with daemon_in_folder(topology=None, driver="cgroupfs", root=cgroup_root) as daemon:
+        shutil.chown(daemon.socket.parent, 65534)
+        daemon.config_file.chmod(0o644)
+        command = [sys.executable, "-c", AS_NOBODY, *daemon.arguments]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 3
+    assert done.stderr.endswith("Permission denied. Run as root, or with --cgroup-driver none\n")
 
 
 def test_a_kubelets_file_is_imported_once(start_daemon):
