@@ -10,9 +10,10 @@ A change makes a new ledger that shares its unchanged entries with the old one, 
 lock, and `is` tells whether an entry has changed.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Final
 
 from ..cpumanager.cpuset import NO_CPUS, CpuSet
 from ..kube.pod import Pod
@@ -26,6 +27,9 @@ from .quota import Accounts, open_accounts, post
 from .refusal import NotFound
 from .settings import Settings
 from .verdicts import Verdicts
+
+MAX_TRAIL: Final = 128
+"""Enough for a batch of requests. Ledgers that are further apart are compared in full."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Ledger:
 
     # Derived from the entries. `_exchange` alone keeps them up, so that no decision walks all pods.
     held: CpuSet = NO_CPUS
+    ever_doubled: CpuSet = NO_CPUS
+    """The CPUs that two pods have held at once, as an imported file can make them."""
     usage: Usage = Usage()
     uids_by_key: Mapping[str, str] = field(default_factory=dict)
     unmet_uids: frozenset[str] = frozenset()
@@ -62,6 +68,11 @@ class Ledger:
     accounts: Accounts = field(default_factory=dict)
     index: Neighbours | None = None
     """There is one only while some pod has affinity terms."""
+
+    edition: object = field(default_factory=object)
+    """Stands for these entries, without keeping them alive."""
+    trail: tuple[tuple[object, str], ...] = ()
+    """The editions that led here, latest first, each with the UID that was then changed."""
 
     verdicts: Verdicts = field(default_factory=Verdicts)
 
@@ -147,11 +158,14 @@ class Ledger:
         """Yield the old and the new form of each entry that differs."""
         if self.entries is before.entries:
             return
-        for uid in before.entries.keys() - self.entries.keys():
-            yield before.entries[uid], None
-        for uid, entry in self.entries.items():
-            if (old := before.entries.get(uid)) is not entry:
-                yield old, entry
+        touched = self._touched_since(before)
+        for uid in touched:
+            if uid not in self.entries and uid in before.entries:
+                yield before.entries[uid], None
+        in_order = filter(touched.__contains__, self.entries) if len(touched) > 1 else touched
+        for uid in in_order:
+            if (new := self.entries.get(uid)) and (old := before.entries.get(uid)) is not new:
+                yield old, new
 
     def departed_since(self, before: "Ledger") -> list[str]:
         """Return the UIDs of the pods that were live and are not."""
@@ -160,6 +174,15 @@ class Ledger:
             for old, new in self.changes_since(before)
             if old and old.live and not (new and new.live)
         ]
+
+    def _touched_since(self, before: "Ledger") -> Collection[str]:
+        """Return UIDs that include those of all the entries that differ."""
+        touched = set()
+        for edition, uid in self.trail:
+            touched.add(uid)
+            if edition is before.edition:
+                return touched
+        return self.entries.keys() | before.entries.keys()
 
     def _exchange(self, uid: str, new: Entry | None) -> "Ledger":
         old = self.entries.get(uid)
@@ -173,12 +196,11 @@ class Ledger:
             if new.live and new.origin is not Origin.IMPORTED:
                 uids_by_key[new.pod.key] = uid
 
-        now_held = new.held if new else NO_CPUS
-        if old is None or old.held <= now_held:
-            held = self.held | now_held
-        else:
-            # Not a subtraction: an imported file may have given one CPU to two pods.
+        was_held, now_held = old.held if old else NO_CPUS, new.held if new else NO_CPUS
+        if was_held & self.ever_doubled:
             held = CpuSet.union(entry.held for entry in entries.values())
+        else:
+            held = (self.held - was_held) | now_held
         index = None
         if self.index or (new and new.pod.terms):
             index = self._neighbours.exchanged(old, new)
@@ -187,7 +209,10 @@ class Ledger:
             entries=entries,
             accounts=post(self.accounts, old, new),
             index=index if index and index.with_terms else None,
+            edition=object(),
+            trail=((self.edition, uid), *self.trail[: MAX_TRAIL - 1]),
             held=held,
+            ever_doubled=self.ever_doubled | ((now_held - was_held) & self.held),
             usage=self.usage.plus(old, -1).plus(new),
             uids_by_key=uids_by_key,
             unmet_uids=_with_member(self.unmet_uids, uid, bool(new and new.unmet)),

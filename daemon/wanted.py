@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ..admission.derived import Derived
 from ..admission.entry import Entry
 from ..admission.isolation import measures_due
 from ..admission.ledger import Ledger
@@ -16,18 +17,12 @@ class Projection:
     def __init__(self) -> None:
         self.lifted: frozenset[str] = frozenset()
         """The pods whose quota is lifted for the moment."""
-        self._grants: dict[str, tuple[Entry, PodGrant]] = {}
+        self._grants = Derived(_recorded)
 
     def wanted(self, ledger: Ledger) -> Wanted:
-        known = self._grants
-        self._grants = {
-            uid: known[uid] if uid in known and known[uid][0] is entry else _recorded(entry)
-            for uid, entry in ledger.entries.items()
-            if entry.live
-        }
-        pods = {uid: pair[1] for uid, pair in self._grants.items()}
-        for uid in self.lifted & pods.keys():
-            pods[uid] = replace(pods[uid], quota_lifted=True)
+        pods = self._grants.of(ledger)
+        if lifted := pods.keys() & self.lifted:
+            pods = {**pods, **{uid: replace(pods[uid], quota_lifted=True) for uid in lifted}}
         isolation = measures_due(ledger.settings, ledger.entries.values())
         return Wanted(node_limits(ledger.settings), ledger.shared_cpus, pods, isolation)
 
@@ -37,8 +32,8 @@ def grant(entry: Entry) -> PodGrant:
     return PodGrant(entry.pod, entry.granted, ids)
 
 
-def _recorded(entry: Entry) -> tuple[Entry, PodGrant]:
-    return entry, replace(grant(entry), record=encode_entry(entry))
+def _recorded(entry: Entry) -> PodGrant | None:
+    return replace(grant(entry), record=encode_entry(entry)) if entry.live else None
 
 
 def node_limits(settings: Settings) -> NodeLimits:

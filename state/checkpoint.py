@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 from fnv_hash_fast import fnv1a_32
@@ -38,16 +38,32 @@ class _File(msgspec.Struct, rename="camel"):
     data_checksum: int = 0
 
 
+class Listing(NamedTuple):
+    """One pod's part of a V2 file, which can be kept from one file to the next."""
+
+    cpus: Mapping[str, str]
+    hashed_as: str
+
+    @classmethod
+    def of(cls, uid: str, cpus: Mapping[str, str]) -> Self:
+        return cls(dict(sorted(cpus.items())), f"{uid}:{_go(cpus)}")
+
+
 def kubelet_keys(
     policy: str, pool: str, entries: Mapping[str, Mapping[str, str]]
 ) -> dict[str, Any]:
     """Return the keys of a V2 file, in the kubelet's order."""
-    ordered = {uid: dict(sorted(entries[uid].items())) for uid in sorted(entries)}
+    return listed_keys(policy, pool, {uid: Listing.of(uid, cpus) for uid, cpus in entries.items()})
+
+
+def listed_keys(policy: str, pool: str, listings: Mapping[str, Listing]) -> dict[str, Any]:
+    ordered = {uid: listings[uid].cpus for uid in sorted(listings)}
+    hashed = " ".join([listings[uid].hashed_as for uid in ordered])
     return {
         "policyName": policy,
         "defaultCpuSet": pool,
         **({"entries": ordered} if ordered else {}),
-        "checksum": _checksum(policy, pool, f"(map[string]map[string]string){_go(ordered)}"),
+        "checksum": _checksum(policy, pool, f"(map[string]map[string]string)map[{hashed}]"),
     }
 
 

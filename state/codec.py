@@ -1,11 +1,13 @@
 """The ledger as bytes: the kubelet's four keys, derived, and the key `corelet`, authoritative."""
 
+from collections.abc import Mapping
 from typing import Any, Final, cast
 
 import msgspec
 from fnv_hash_fast import fnv1a_32
 
 from ..admission.cluster import Cluster
+from ..admission.derived import Derived
 from ..admission.entry import Entry
 from ..admission.ledger import Ledger
 from ..cpumanager.cpuset import NO_CPUS, CpuSet
@@ -15,7 +17,7 @@ from ..kube.objects import ClusterObject
 from ..kube.pod import Container, Pod, check_uid
 from ..kube.quantity import ZERO, Quantity
 from ..kube.resources import hugepage_size
-from .checkpoint import decode_json, kubelet_keys, read_checkpoint
+from .checkpoint import Listing, decode_json, listed_keys, read_checkpoint
 from .errors import DamagedState, NewerState
 from .importing import imported_entries
 
@@ -72,17 +74,13 @@ class Encoder:
 
     def __init__(self, boot_id: str) -> None:
         self._boot_id = boot_id
-        self._encoded: dict[str, tuple[Entry, msgspec.Raw, dict[str, str]]] = {}
+        self._entries = Derived(_raw)
+        self._listings = Derived(_listing)
         self._cluster = Cluster()
         self._objects: tuple[msgspec.Raw, ...] = ()
 
     def encode(self, ledger: Ledger, site: Site | None = None) -> bytes:
-        self._encoded = {
-            uid: known
-            if (known := self._encoded.get(uid)) and known[0] is entry
-            else self._one(entry)
-            for uid, entry in ledger.entries.items()
-        }
+        entries = tuple(map(self._entries.of(ledger).__getitem__, ledger.entries))
         if ledger.cluster is not self._cluster:
             self._cluster, objects = ledger.cluster, ledger.cluster.objects.values()
             self._objects = tuple(msgspec.Raw(_JSON.encode(each)) for each in objects)
@@ -93,17 +91,14 @@ class Encoder:
             requirements=ledger.settings.requirements,
             pool=ledger.kubelet_pool,
             site=site,
-            entries=cast("tuple[Entry]", [raw for _, raw, _ in self._encoded.values()]),
+            entries=cast("tuple[Entry]", entries),
             objects=cast("tuple[ClusterObject]", self._objects),
         )
-        return _file(saved, {uid: cpus for uid, (_, _, cpus) in self._encoded.items() if cpus})
-
-    def _one(self, entry: Entry) -> tuple[Entry, msgspec.Raw, dict[str, str]]:
-        return entry, msgspec.Raw(encode_entry(entry)), _grants(entry)
+        return _file(saved, self._listings.of(ledger))
 
 
 def encode(saved: Saved) -> bytes:
-    return _file(saved, {entry.pod.uid: _grants(entry) for entry in saved.entries if entry.held})
+    return _file(saved, {e.pod.uid: listing for e in saved.entries if (listing := _listing(e))})
 
 
 def encode_entry(entry: Entry) -> bytes:
@@ -150,17 +145,22 @@ def format_version(data: bytes) -> int | None:
     return section.version
 
 
-def _file(saved: Saved, grants: dict[str, dict[str, str]]) -> bytes:
+def _file(saved: Saved, listings: Mapping[str, Listing]) -> bytes:
     if saved.policy == "static":
-        keys = kubelet_keys("static", str(saved.pool), grants)
+        keys = listed_keys("static", str(saved.pool), listings)
     else:
-        keys = kubelet_keys("none", "", {})
+        keys = listed_keys("none", "", {})
     data = _JSON.encode(saved)
     return _JSON.encode({**keys, "corelet": _Section(VERSION, data.decode(), fnv1a_32(data))})
 
 
-def _grants(entry: Entry) -> dict[str, str]:
-    return {name: str(cpus) for name, cpus in entry.granted.items()}
+def _raw(entry: Entry) -> msgspec.Raw:
+    return msgspec.Raw(encode_entry(entry))
+
+
+def _listing(entry: Entry) -> Listing | None:
+    cpus = {name: str(cpus) for name, cpus in entry.granted.items()}
+    return Listing.of(entry.pod.uid, cpus) if cpus else None
 
 
 def _checked(entry: Entry) -> Entry:
