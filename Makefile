@@ -1,11 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(abspath $(VENV))/bin
+BIN := $(VENV)/bin
 PROTOS := $(patsubst %,src/corelet/%,$(wildcard proto/*/*.proto))
 PROTO_OUT ?= src
 PROFILE ?= 257-v2
 
-export PATH := $(BIN):$(PATH)
+export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test test-node simulate kills soak kubernetes lint proto clean
 
