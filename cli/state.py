@@ -135,7 +135,7 @@ def export(file: Path, state_dir: Path) -> None:
     except (DamagedState, NewerState, exporting.ExportError) as error:
         raise Failure(f"cannot export: {error}", REFUSED) from None
     if str(file) == "-":
-        click.echo(exported)
+        show([exported.decode()])
         return
     try:
         if file.exists() and not file.is_file():
