@@ -48,14 +48,18 @@ def read_pod(top: Field) -> Pod:
     namespace, name = read_identity(top, slips)
     uid_field, status = top["metadata"]["uid"], top["status"]
     uid = uid_field.parse(check_uid) if uid_field.text() else pod_uid(namespace, name)
-    pod = read_template(top, slips, expanded=slips.stored)
+    finished = status["phase"].text() in ("Succeeded", "Failed")
+    if finished and not top["spec"].mapping():  # Releasing a pod takes only its identity.
+        pod = Pod(namespace="", name="", uid="", qos=QosClass.BEST_EFFORT, containers=())
+    else:
+        pod = read_template(top, slips, expanded=slips.stored)
     return replace(
         pod,
         namespace=namespace,
         name=name,
         uid=uid,
         qos=_stated_qos(status["qosClass"], pod.qos, slips),
-        finished=status["phase"].text() in ("Succeeded", "Failed"),
+        finished=finished,
     )
 
 

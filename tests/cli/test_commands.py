@@ -105,6 +105,18 @@ def test_apply_status_and_delete(start_daemon):
     assert "A  default    tdeploy-0  Guaranteed  init=1 main=1,5\n" in invoke("status", *at).stdout
 
 
+def test_a_name_and_a_phase_release_a_pod(start_daemon):
+    ended = "kind: Pod\nmetadata: {name: tdeploy-0}\nstatus: {phase: Failed}"
+    for command in (
+        ("plan", "--topology", EIGHT_CPUS),
+        ("apply", "--socket", start_daemon().socket),
+    ):
+        assert invoke(*command, THREE_PODS, "-", input=ended).exit_code == 0
+        done = invoke(*command, THREE_PODS, "-", "-o", "json", input=ended)
+        last = json.loads(done.stdout)["results"][-1]
+        assert (last["outcome"], last["defaultCpuSet"]) == ("released", "0-1,4-5")
+
+
 def test_deleting_a_workload_releases_its_pods_and_no_others(start_daemon):
     daemon = start_daemon()
     others = [
