@@ -27,6 +27,7 @@ class Hardware:
         self._settled = False
         self.machine = read_machine(path)
         self._is_folder = self.machine.root is not None
+        self._lists_online = self._online() is not None  # Very old kernels do not.
         for _ in range(_START_RETRIES):
             if self._is_whole(self.machine):
                 break
@@ -64,7 +65,7 @@ class Hardware:
     def _is_whole(self, reading: Machine) -> bool:
         """Tell whether no CPU was on its way in or out of a reading that has just been made."""
         if (online := self._online()) is None:
-            return True
+            return not self._lists_online
         described = {(self._cpus / f"cpu{cpu}/topology").is_dir() for cpu in online}
         return online == reading.topology.online and len(described) == 1
 

@@ -76,6 +76,13 @@ def test_a_reading_that_straddles_a_change_is_dropped(tmp_path, monkeypatch):
     assert [str(hardware.refresh().topology.online) for _ in range(2)] == ["0-1", "0-2"]
 
 
+def test_a_copy_of_sysfs_that_is_being_deleted_loses_no_cpu(tmp_path):
+    hardware = Hardware(write_sysfs(tmp_path, flat(4)))
+    (tmp_path / CPUS / "online").unlink()
+    shutil.rmtree(tmp_path / CPUS / "cpu1")
+    assert str(hardware.refresh().topology.online) == "0-3"
+
+
 def test_an_unplugged_cpu_is_remembered_as_offline(tmp_path):
     (listing := tmp_path / "lscpu").write_text(lscpu_text(flat(4)))
     hardware = Hardware(listing)
