@@ -27,3 +27,7 @@ class Derived(Generic[_T]):
                 values.pop(old.pod.uid, None)
         self._ledger, self._values = ledger, values
         return values
+
+    def in_order(self, ledger: Ledger) -> list[_T]:
+        """Return the values in order of admission. No entry may have been left out."""
+        return list(map(self.of(ledger).__getitem__, ledger.entries))

@@ -25,6 +25,8 @@ VERSION: Final = 1
 """Raise it when an older release could not read, or would drop, something that is now written."""
 
 _JSON = msgspec.json.Encoder(enc_hook=str)
+_GAP: Final = b"\0"
+"""JSON never holds this byte, whatever its strings do."""
 
 
 class Site(msgspec.Struct, frozen=True):
@@ -70,17 +72,21 @@ class _SectionOnly(msgspec.Struct):
 
 
 class Encoder:
-    """Encodes a series of ledgers, each entry only once."""
+    """Gives a series of ledgers the bytes that `encode` would, but encodes each entry only once.
+
+    The file is encoded with a gap for the entries. They go into it as they stand in a JSON string,
+    and into the checksum as they stand in that string's value.
+    """
 
     def __init__(self, boot_id: str) -> None:
         self._boot_id = boot_id
-        self._entries = Derived(_raw)
+        self._plain = Derived(encode_entry)
+        self._escaped = Derived(_escaped_entry)
         self._listings = Derived(_listing)
         self._cluster = Cluster()
         self._objects: tuple[msgspec.Raw, ...] = ()
 
     def encode(self, ledger: Ledger, site: Site | None = None) -> bytes:
-        entries = tuple(map(self._entries.of(ledger).__getitem__, ledger.entries))
         if ledger.cluster is not self._cluster:
             self._cluster, objects = ledger.cluster, ledger.cluster.objects.values()
             self._objects = tuple(msgspec.Raw(_JSON.encode(each)) for each in objects)
@@ -91,14 +97,20 @@ class Encoder:
             requirements=ledger.settings.requirements,
             pool=ledger.kubelet_pool,
             site=site,
-            entries=cast("tuple[Entry]", entries),
+            entries=cast("tuple[Entry]", (msgspec.Raw(_GAP),) if ledger.entries else ()),
             objects=cast("tuple[ClusterObject]", self._objects),
         )
-        return _file(saved, self._listings.of(ledger))
+        data = _JSON.encode(saved)
+        checksum = fnv1a_32(_filled(data, self._plain.in_order(ledger)))
+        text = msgspec.Raw(b'"%b"' % _GAP.join(map(_escaped, data.split(_GAP))))
+        file = _file(saved, self._listings.of(ledger), cast("str", text), checksum)
+        return _filled(file, self._escaped.in_order(ledger))
 
 
 def encode(saved: Saved) -> bytes:
-    return _file(saved, {e.pod.uid: listing for e in saved.entries if (listing := _listing(e))})
+    data = _JSON.encode(saved)
+    listings = {e.pod.uid: listing for e in saved.entries if (listing := _listing(e))}
+    return _file(saved, listings, data.decode(), fnv1a_32(data))
 
 
 def encode_entry(entry: Entry) -> bytes:
@@ -145,17 +157,30 @@ def format_version(data: bytes) -> int | None:
     return section.version
 
 
-def _file(saved: Saved, listings: Mapping[str, Listing]) -> bytes:
+def _file(saved: Saved, listings: Mapping[str, Listing], data: str, checksum: int) -> bytes:
     if saved.policy == "static":
         keys = listed_keys("static", str(saved.pool), listings)
     else:
         keys = listed_keys("none", "", {})
-    data = _JSON.encode(saved)
-    return _JSON.encode({**keys, "corelet": _Section(VERSION, data.decode(), fnv1a_32(data))})
+    return _JSON.encode({**keys, "corelet": _Section(VERSION, data, checksum)})
 
 
-def _raw(entry: Entry) -> msgspec.Raw:
-    return msgspec.Raw(encode_entry(entry))
+def _filled(frame: bytes, elements: list[bytes]) -> bytes:
+    """Put a list's elements in the gap. The frame is joined on with them, to spare a large copy."""
+    if not elements:
+        return frame
+    head, tail = frame.split(_GAP)
+    elements[0] = head + elements[0]
+    elements[-1] += tail
+    return b",".join(elements)
+
+
+def _escaped(data: bytes) -> bytes:
+    return _JSON.encode(data.decode())[1:-1]
+
+
+def _escaped_entry(entry: Entry) -> bytes:
+    return _escaped(encode_entry(entry))
 
 
 def _listing(entry: Entry) -> Listing | None:

@@ -20,6 +20,7 @@ entries = st.builds(
     st.sampled_from(PODS),
     st.dictionaries(st.sampled_from(["main-2", "main"]), cpus),
     st.sampled_from(Phase),
+    sandbox_id=st.text('\0"\\,é\u2028'),
 )
 
 
