@@ -3,6 +3,8 @@
 import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
+from .output import show
+
 _SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
 
 
@@ -18,4 +20,4 @@ def completion(context: click.Context, shell: str) -> None:
       corelet completion fish > ~/.config/fish/completions/corelet.fish
     """
     script = _SHELLS[shell](context.find_root().command, {}, "corelet", "_CORELET_COMPLETE")
-    click.echo(script.source())
+    show([script.source()])
