@@ -11,12 +11,19 @@ from contextlib import ExitStack, suppress
 # ruff: noqa: PTH101, PTH102, PTH105, PTH106, PTH108, PTH116, PTH123
 
 _PIDFDS_AT_ONCE = 256
+_CHUNK = 1 << 16
 
 
 class Files:
     def read(self, path: str) -> str:
-        with open(path, "rb", buffering=0) as file:
-            return file.read().decode(errors="surrogateescape")
+        # A pass reads thousands of these, and a file object makes three more system calls for each.
+        descriptor, data = os.open(path, os.O_RDONLY), b""
+        try:
+            while chunk := os.read(descriptor, _CHUNK):
+                data += chunk
+        finally:
+            os.close(descriptor)
+        return data.decode(errors="surrogateescape")
 
     def write(self, path: str, text: str) -> None:
         # No O_CREAT: a missing file means that the cgroup or its controller is missing.
