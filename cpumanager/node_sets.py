@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappush, heappushpop
 from itertools import accumulate, combinations
 from math import comb
+from operator import add
 from typing import Final
 
 from .cpuset import CpuSet
@@ -66,6 +67,8 @@ class NodeGraph:
     def __init__(self, socket_of: Sequence[int], distances: Sequence[Sequence[int]]) -> None:
         self._socket_of = socket_of
         self._distances = distances
+        columns = zip(*distances, strict=True)
+        self._round_trips = [list(map(add, *both)) for both in zip(distances, columns, strict=True)]
         kinds: tuple[set[int], set[int], set[int]] = set(), set(), set()
         for a, row in enumerate(distances):
             for b, distance in enumerate(row):
@@ -164,25 +167,32 @@ class NodeGraph:
                 if sum([counts[node] for node in subset]) >= need
             ]
         else:
-            trials = [self._grow(counts, nodes, need, width, seed) for seed in nodes]
+            trials = [*self._grown(counts, nodes, need, width)]
             trials.append(self.best(counts, need, width, among=nodes, sockets=sockets))
         fitting = {s for s in trials if s and sockets in (None, self.sockets_touched(s))}
         return min(fitting, key=lambda s: (self.total_distance(s), s), default=None)
 
-    def _grow(self, counts: Counts, nodes: Sequence[int], need: int, width: int, node: int) -> int:
-        """Add the nearest node that leaves the request within reach, until the set is full."""
-        added = {other: self._distances[other][other] for other in nodes}
-        chosen = 0
-        for slots in range(width - 1, -1, -1):
-            chosen |= 1 << node
-            need -= counts[node]
-            del added[node]
-            if slots:
-                for other in added:
-                    added[other] += self._distances[node][other] + self._distances[other][node]
-                floor = need - sum(sorted([counts[n] for n in added], reverse=True)[: slots - 1])
-                node = min((n for n in added if counts[n] >= floor), key=added.__getitem__)
-        return chosen
+    def _grown(self, counts: Counts, nodes: Sequence[int], need: int, width: int) -> Iterator[int]:
+        """From each node in turn, keep adding the nearest that leaves the request within reach."""
+        own = [row[node] for node, row in enumerate(self._distances)]
+        by_wealth = sorted([counts[node] for node in nodes], reverse=True)
+        seen = set()
+        for node in nodes:
+            chosen, short, added, left, richest = 0, need, own, list(nodes), list(by_wealth)
+            for slots in range(width - 1, -1, -1):
+                chosen |= 1 << node
+                if chosen in seen:
+                    break  # It would grow as it did before.
+                seen.add(chosen)
+                if not slots:
+                    yield chosen
+                    break
+                short -= counts[node]
+                left.remove(node)
+                richest.remove(counts[node])
+                added = list(map(add, added, self._round_trips[node]))
+                floor = short - sum(richest[: slots - 1])
+                node = min([n for n in left if counts[n] >= floor], key=added.__getitem__)
 
 
 def _lowest(counts: Counts, nodes: Sequence[int], need: int, width: int) -> int | None:
