@@ -30,6 +30,8 @@ log = structlog.get_logger()
 
 _PATIENCE_SECONDS: Final = 3.0
 _GRACE_SECONDS: Final = 2.0
+_POLLED: Final = ("ListPodSandbox", "ListContainers", "ListPodSandboxStats", "ListContainerStats")
+"""The kubelet's constant lists. Known to be unary, they need not be relayed as streams."""
 
 
 class Send:
@@ -83,7 +85,9 @@ class Proxy:
             "StopContainer": (cri.ContainerRequest, self._stop_container),
             "RemoveContainer": (cri.ContainerRequest, self._stop_container),
         }
-        return {SERVICE + name: partial(_hook, *method) for name, method in methods.items()}
+        hooks: dict[str, Hook] = dict.fromkeys(_POLLED, lambda data, forward: forward(data))
+        hooks |= {name: partial(_hook, *method) for name, method in methods.items()}
+        return {SERVICE + name: hook for name, hook in hooks.items()}
 
     async def _run_sandbox(self, request: cri.RunPodSandboxRequest, send: Send) -> bytes:
         sandbox = sandbox_of("", request.config)
