@@ -1,1 +1,1 @@
-"""Measurements for docs/performance.md. Each runs as `python -m benchmarks.NAME`."""
+"""Measurements for docs/performance.md. `make bench` runs them; `ONLY="a b"` chooses some."""

@@ -1,6 +1,6 @@
 """What one admission costs among 1,000 pods with affinity terms, against among 100."""
 
-import statistics
+import itertools
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +19,8 @@ from corelet.kube.objects import ResourceQuota
 from corelet.kube.pod import Container, Pod, QosClass
 from corelet.kube.quantity import Quantity
 from corelet.kube.selector import Operator, Requirement
+
+from .harness import compared, interleaved, table
 
 SMALL, LARGE = 100, 1000
 ROUNDS, BATCH = 30, 50
@@ -73,27 +75,24 @@ ARRIVALS: dict[str, Callable[[int], Pod]] = {
 }
 
 
-def microseconds(ledger: Ledger, pods: list[Pod]) -> float:
-    started = time.process_time()
-    for each in pods:
-        with suppress(Refusal):
-            decide(ledger, partial(admit, pod=each))
-    return (time.process_time() - started) / len(pods) * 1e6
+def deciding(ledger: Ledger, arrival: Callable[[int], Pod]) -> Callable[[], float]:
+    numbers = itertools.count(LARGE)  # No two pods are alike, so no verdict is reused.
+
+    def batch() -> float:
+        pods = [arrival(next(numbers)) for _ in range(BATCH)]
+        started = time.process_time()
+        for each in pods:
+            with suppress(Refusal):
+                decide(ledger, partial(admit, pod=each))
+        return (time.process_time() - started) / BATCH
+
+    return batch
 
 
 def main() -> None:
-    small, large = node_of(SMALL), node_of(LARGE)
-    print(f"| The pod is | Among {SMALL} | Among {LARGE:,} | Ratio |\n|---|---|---|---|")
-    for name, arrival in ARRIVALS.items():
-        pairs = []
-        for round_ in range(ROUNDS):
-            # No two are alike, so no verdict is reused.
-            pods = [arrival(LARGE + round_ * BATCH + place) for place in range(BATCH)]
-            pairs.append((microseconds(small, pods), microseconds(large, pods)))
-        few, many = map(statistics.median, zip(*pairs, strict=True))
-        ratio = statistics.median(many / few for few, many in pairs)
-        print(f"| {name} | {few:.0f} µs | {many:.0f} µs | {ratio:.2f} |")
-
-
-if __name__ == "__main__":
-    main()
+    ledgers = node_of(LARGE), node_of(SMALL)
+    rows = (
+        [name, *compared(*interleaved(ROUNDS, *(deciding(each, arrival) for each in ledgers)))]
+        for name, arrival in ARRIVALS.items()
+    )
+    table(["The pod is", f"Among {LARGE:,}", f"Among {SMALL}", "Ratio"], rows)

@@ -7,23 +7,19 @@ kubelet refused is never deleted in the recording, so corelet is asked too and d
 """
 
 import json
-import tempfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
 
 from corelet.admission.decide import admit, decide, remove
 from corelet.admission.entry import Entry
-from corelet.admission.ledger import Ledger
 from corelet.admission.refusal import Refusal
 from corelet.cpumanager.plan import budget
-from corelet.daemon.config import load_config
-from corelet.daemon.settings import derive_settings
-from corelet.host.machine import read_machine
 from corelet.kube.decode import pod_from_json
 from corelet.kube.pod import pod_uid
 
-RECORDINGS = Path(__file__).resolve().parents[1] / "tests" / "data" / "kubelet"
+from .harness import table
+from .nodes import RECORDINGS, recorded
 
 
 class Score:
@@ -55,15 +51,9 @@ class Score:
 
 
 def compare(path: Path) -> tuple[Score, Score]:
-    recording = json.loads(path.read_text())
-    with tempfile.NamedTemporaryFile("w") as file:
-        json.dump(recording["config"], file)
-        file.flush()
-        config = load_config([Path(file.name)])
-    machine = read_machine(RECORDINGS / "topologies" / recording["topology"])
-    ledger = Ledger(derive_settings(config, machine))
+    ledger, steps = recorded(path)
     kubelet, corelet = Score(len(ledger.free)), Score(len(ledger.free))
-    for step in recording["steps"]:
+    for step in steps:
         if name := step.get("delete"):
             ledger = remove(ledger, pod_uid("default", name))
             kubelet.deleted(name)
@@ -83,14 +73,12 @@ def compare(path: Path) -> tuple[Score, Score]:
     return kubelet, corelet
 
 
+def row(path: Path) -> list[str]:
+    kubelet, corelet = compare(path)
+    return [path.stem, *map(" / ".join, zip(kubelet.cells(), corelet.cells(), strict=True))]
+
+
 def main() -> None:
-    print("| Recording | Pods that leak | Refused as short | Refused as unaligned |")
-    print("|---|---|---|---|")
-    for path in sorted(RECORDINGS.glob("*/init-*.json"), key=lambda path: path.name):
-        kubelet, corelet = compare(path)
-        pairs = (" / ".join(pair) for pair in zip(kubelet.cells(), corelet.cells(), strict=True))
-        print(f"| {path.stem} | {' | '.join(pairs)} |")
-
-
-if __name__ == "__main__":
-    main()
+    paths = sorted(RECORDINGS.glob("*/init-*.json"), key=lambda path: path.name)
+    header = ["Recording", "Pods that leak", "Refused as short", "Refused as unaligned"]
+    table(header, map(row, paths))

@@ -1,0 +1,44 @@
+"""Run the benchmarks that are named, or all that need no preparation."""
+
+import importlib
+import os
+import platform
+import sys
+from pathlib import Path
+
+import psutil
+
+NAMES = (
+    "admission",
+    "placement",
+    "plan",
+    "cgroup_writes",
+    "proxy",
+    "status",
+    "footprint",
+    "affinity",
+    "leaks",
+    "scale",
+)
+
+
+def hardware() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return (
+        f"{next(models, platform.machine())}, {os.cpu_count()} CPUs, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Linux {platform.release()}, "
+        f"Python {platform.python_version()}"
+    )
+
+
+def main(names: list[str]) -> None:
+    if unknown := [name for name in names if name not in NAMES]:
+        sys.exit(f"There is no benchmark {unknown[0]!r}. Choose from: {' '.join(NAMES)}")
+    print(hardware())
+    for name in names or NAMES:
+        print(f"\n## {name}, at load {os.getloadavg()[0]:.1f}\n", flush=True)
+        importlib.import_module(f"{__package__}.{name}").main()
+
+
+main(sys.argv[1:])

@@ -1,0 +1,107 @@
+"""A durable admission over gRPC, against the least that one could cost, and many at once."""
+
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import grpc
+
+from corelet.proto.client import Client
+
+from .bare import METHOD
+from .harness import compared, interleaved, p99, per_round, ratio, seconds, table
+from .nodes import PODS, full_node, manifest
+from .servers import Daemon, bare, scratch
+
+ROUNDS, SAMPLES = 7, 200
+CLIENTS, BURST = 32, 256
+
+
+def admission(node: Daemon) -> float:
+    pod, uids = manifest("new", pinned=True), []
+    taken = seconds(lambda: uids.append(node.admit(pod)))
+    node.client.remove_pod(*uids)
+    return taken
+
+
+def floor(empty_call: Callable[[], object], folder: Path, data: bytes) -> float:
+    def work() -> None:
+        empty_call()
+        draft = os.open(draft_name, os.O_WRONLY | os.O_CREAT)
+        os.write(draft, data)
+        os.fsync(draft)
+        os.close(draft)
+        os.rename(draft_name, name)  # noqa: PTH104 (pathlib would raise the floor)
+        names = os.open(folder, os.O_RDONLY)
+        os.fsync(names)
+        os.close(names)
+
+    name, draft_name = f"{folder}/{len(data)}", f"{folder}/draft"
+    taken = seconds(work)
+    work()  # As an admission is followed by its removal.
+    return taken
+
+
+def latency(full: Daemon, tenfold: Daemon) -> None:
+    files = [node.state_file.read_bytes() for node in (full, tenfold)]
+    with (
+        scratch() as folder,
+        bare(folder / "bare.sock", "answer", 0),
+        grpc.insecure_channel(f"unix:{folder}/bare.sock") as channel,
+    ):
+        empty_call = partial(channel.unary_unary(METHOD), b"")
+        samples = interleaved(
+            ROUNDS * SAMPLES,
+            partial(admission, full),
+            partial(floor, empty_call, folder, files[0]),
+            partial(admission, tenfold),
+            partial(floor, empty_call, folder, files[1]),
+        )
+    medians = [per_round(each, SAMPLES, statistics.median) for each in samples]
+    tails = [per_round(each, SAMPLES, p99) for each in samples]
+
+    def rows() -> Iterator[list[str]]:
+        for place, pods, data in (0, PODS, files[0]), (2, 10 * PODS, files[1]):
+            for name, figures in ("median", medians), ("p99", tails):
+                size = f"{len(data) / 1000:.0f} kB"
+                yield [f"{pods:,}, {name}", size, *compared(*figures[place : place + 2])]
+
+    table(["Pods present", "File", "Admission", "Floor", "Ratio"], rows())
+    print(
+        f"\nFrom {PODS} pods to {10 * PODS:,}, the median grows {ratio(medians[2], medians[0])} "
+        f"times, and the floor's {ratio(medians[3], medians[1])} times.\n"
+    )
+
+
+def throughput(node: Daemon) -> None:
+    pods = [manifest(f"new-{number}", pinned=False) for number in range(BURST)]
+
+    def burst(count: int) -> float:
+        def admit_share(place: int) -> list[str]:
+            return list(map(node._replace(client=clients[place]).admit, pods[place::count]))
+
+        shares: list[list[str]] = []
+        taken = seconds(lambda: shares.extend(threads.map(admit_share, range(count))))
+        list(threads.map(node.client.remove_pod, (uid for share in shares for uid in share)))
+        return BURST / taken
+
+    with ExitStack() as stack:
+        clients = [stack.enter_context(Client(node.socket)) for _ in range(CLIENTS)]
+        threads = stack.enter_context(ThreadPoolExecutor(CLIENTS))
+        many, one = interleaved(ROUNDS, partial(burst, CLIENTS), partial(burst, 1))
+    rates = (f"{statistics.median(each):,.0f}" for each in (many, one))
+    table(
+        ["", f"{CLIENTS} clients", "One client", "Ratio"],
+        [["Admissions a second", *rates, ratio(many, one)]],
+    )
+
+
+def main() -> None:
+    with full_node() as full:
+        with full_node(10 * PODS) as tenfold:
+            latency(full, tenfold)
+        throughput(full)

@@ -1,0 +1,94 @@
+"""The processes that benchmarks talk to. Each has a folder of its own, and is cleaned up after."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from socket import AF_UNIX, socket
+from typing import Any, NamedTuple
+
+import psutil
+
+from corelet.proto.client import Client
+
+CORELET = (sys.executable, "-P", "-m", "corelet.cli")
+PATIENCE_SECONDS = 120
+
+
+class Daemon(NamedTuple):
+    process: psutil.Process
+    client: Client
+    socket: Path
+    state_file: Path
+
+    def admit(self, pod: str | Mapping[str, Any]) -> str:
+        """Return the UID. A refusal would spoil the figures, so it ends the run."""
+        reply = self.client.admit_pod(pod)
+        if not reply.admitted:
+            sys.exit(f"{reply.reason}: {reply.message}")
+        return reply.pod_uid
+
+    def cpu_seconds(self) -> float:
+        return sum(self.process.cpu_times()[:2])
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A folder in TMPDIR. Saves cost what they cost on its file system."""
+    with tempfile.TemporaryDirectory(prefix="corelet-") as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def listening(path: Path, *command: object) -> Iterator[psutil.Process]:
+    """Run a server, from the moment that its socket takes connections."""
+    log = path.with_suffix(".log")
+    with log.open("w") as file, subprocess.Popen(list(map(str, command)), stderr=file) as server:
+        try:
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while not _accepts(path):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(f"Nothing listens on {path}:\n{log.read_text()}")
+                time.sleep(0.05)
+            yield psutil.Process(server.pid)
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def daemon(folder: Path, config: Mapping[str, Any], topology: Path | None) -> Iterator[Daemon]:
+    """With a topology it enforces nothing. Without, it has a cgroup of its own on this machine."""
+    path, state, config_file = folder / "corelet.sock", folder / "state", folder / "config.json"
+    config_file.write_text(json.dumps(config))
+    flags = [f"--socket={path}", f"--state-dir={state}", f"--config={config_file}"]
+    flags.append("--metrics-address=127.0.0.1:0")
+    with ExitStack() as stack:
+        if topology is not None:
+            flags += [f"--topology={topology}", "--cgroup-driver=none"]
+        else:
+            flags.append(f"--cgroup-root=/bench{uuid.uuid4().hex[:8]}")
+            reset = [*CORELET, "reset", f"--state-dir={state}", "--remove-pods"]
+            stack.callback(subprocess.run, reset, check=True, stdout=subprocess.DEVNULL)
+        process = stack.enter_context(listening(path, *CORELET, "serve", *flags))
+        client = stack.enter_context(Client(path, timeout=PATIENCE_SECONDS))
+        client.list_pods("no-such-namespace")
+        yield Daemon(process, client, path, state / "cpu_manager_state")
+
+
+@contextmanager
+def bare(path: Path, *arguments: object) -> Iterator[psutil.Process]:
+    """Run one of the servers in bare.py."""
+    script = os.fspath(Path(__file__).with_name("bare.py"))
+    with listening(path, sys.executable, "-P", script, path, *arguments) as process:
+        yield process
+
+
+def _accepts(path: Path) -> bool:
+    with socket(AF_UNIX) as probe:
+        return probe.connect_ex(os.fspath(path)) == 0
