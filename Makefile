@@ -7,7 +7,7 @@ PROFILE ?= 257-v2
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-node simulate kills soak kubernetes lint proto clean
+.PHONY: demo test test-node bench simulate kills soak kubernetes lint proto clean
 
 demo: $(VENV)/.test
 	examples/demo.sh
@@ -17,6 +17,9 @@ test: $(VENV)/.test
 
 test-node: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -P -m guest --profile $(PROFILE) test $(PYTEST_ARGS)
+
+bench: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ONLY)
 
 simulate: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -P -m simulation $(ARGS)
