@@ -67,6 +67,8 @@ class KubeletFacts(NodeSettings):
     policy: str = setting("cpuManagerPolicy", one_of("none", "static"), "none")
     static_pod_path: Path | None = setting("staticPodPath", values.file_path, None)
     memory_manager: bool = setting("memoryManagerPolicy", _is_static, False)
+    names_policy: bool = False
+    """If not, a flag may give the kubelet another policy than the default."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +141,7 @@ def load_config(paths: Sequence[Path], flags: Mapping[str, object] | None = None
         _read(KubeletFacts, top),
         static_pod_path=corrected.static_pod_path,
         memory_manager=corrected.memory_manager,
+        names_policy=bool(top["cpuManagerPolicy"].text()),
     )
     options = top["cpuManagerPolicyOptions"]
     if not standalone and kubelet.policy == "none" and options.mapping():

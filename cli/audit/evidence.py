@@ -54,12 +54,19 @@ def from_files(
         unchecked.append("leaks and stale entries, which need --pods")
     if not config or topology is None:
         unchecked.append("most of the kubelet's start-up, which needs --config and --topology")
-    unchecked.append("quotas, throttling and where containers run, which need the node itself")
+    startup = Startup()
     machine = read_machine(topology).topology if topology else None
+    if config:
+        loaded = load_config(config)
+        # Copied files do not show the kubelet's flags.
+        startup = _startup(loaded, machine, either_policy=not loaded.kubelet.names_policy)
+    if startup.either_policy:
+        unchecked.append("the file's policy, as --config has no cpuManagerPolicy")
+    unchecked.append("quotas, throttling and where containers run, which need the node itself")
     return Evidence(
         read_file(state),
         None if pods is None else _listed_in(pods),
-        _startup(load_config(config), machine) if config else Startup(),
+        startup,
         unchecked=tuple(unchecked),
     )
 
@@ -90,12 +97,13 @@ def from_node(root: Path, kubeconfig: Path | None) -> Evidence:
     return Evidence(state, pods, startup, cgroups, tuple(unchecked))
 
 
-def _startup(config: Config, topology: Topology | None) -> Startup:
+def _startup(config: Config, topology: Topology | None, *, either_policy: bool = False) -> Startup:
     kubelet = config.kubelet
-    policy, reserved = replace(config.policy, name=kubelet.policy), kubelet.reserved_cpus
+    policy = replace(config.policy, name="static" if either_policy else kubelet.policy)
+    reserved = kubelet.reserved_cpus
     if reserved is None and topology is not None and policy.name == "static":
         reserved = pick_reserved(topology, policy, kubelet.reserved_cpu_amount.value)
-    return Startup(policy, reserved, topology.online if topology else None)
+    return Startup(policy, reserved, topology.online if topology else None, either_policy)
 
 
 def _listed_in(file: Path) -> PodList:

@@ -153,6 +153,14 @@ def test_a_reservation_that_only_flags_give_is_not_held_against_the_file(audit):
     assert found(audit(state("0,2-7", a={"main": "1"}), [listed("a", 1)], config)) == []
 
 
+def test_nor_is_a_policy_that_only_a_flag_gives(audit):
+    file, pods = state("0,2-7", a={"main": "1"}), [listed("a", 1)]
+    done = audit(file, pods, {"reservedSystemCPUs": "0"})
+    assert (found(done), "cpuManagerPolicy" in done.stdout) == ([], True)
+    assert found(audit(kubelet_keys("none", "", {}), [], {"reservedSystemCPUs": "0"})) == []
+    assert found(audit(file, pods, {"reservedSystemCPUs": "1"})) == [("WillNotStart", "", "", "1")]
+
+
 def test_it_says_what_it_could_not_check(audit):
     done = audit(state("0,2-7", a={"main": "1"}), output="text")
     assert done.exit_code == 0
