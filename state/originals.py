@@ -4,6 +4,7 @@ It exists only while something is changed. No setting outlives a boot, so neithe
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Final
 
 import msgspec
@@ -45,6 +46,8 @@ class Originals:
     def __init__(self, folder: Folder, boot_id: str) -> None:
         self._folder = folder
         self._boot_id = boot_id
+        self._data: bytes | None = None
+        """What the file should hold, while anything is recorded."""
         self.path = folder.path / FILE_NAME
 
     def load(self) -> Records:
@@ -53,7 +56,9 @@ class Originals:
             data = self._folder.read(FILE_NAME)
             version = msgspec.json.decode(data, type=_Version).version
             if version <= VERSION:
-                return self._decode(data)
+                records = self._decode(data)
+                self._data = data if records else None
+                return records
         except FileNotFoundError:
             return {}
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
@@ -64,18 +69,33 @@ class Originals:
         )
 
     def save(self, records: Records) -> None:
-        try:
-            if not records:
-                self._folder.unlink(FILE_NAME)
+        if not records:
+            self._data = None
+            self._write(None)
+            return
+        settings = msgspec.json.encode(records, enc_hook=str)
+        file = _File(VERSION, self._boot_id, fnv1a_32(settings), msgspec.Raw(settings))
+        self._write(msgspec.json.encode(file))
+
+    def mend(self) -> None:
+        """Write the file again if something has altered or deleted it."""
+        with suppress(OSError):
+            if self._data is None or self._folder.read(FILE_NAME) == self._data:
                 return
-            settings = msgspec.json.encode(records, enc_hook=str)
-            file = _File(VERSION, self._boot_id, fnv1a_32(settings), msgspec.Raw(settings))
-            replace_durably(self._folder, FILE_NAME, msgspec.json.encode(file))
-        except OSError as error:
-            raise SaveError(f"cannot save {self.path}: {error.strerror}") from None
+        self._write(self._data)
 
     def set_aside(self) -> None:
         self._folder.rename(FILE_NAME, f"{FILE_NAME}.damaged")
+
+    def _write(self, data: bytes | None) -> None:
+        try:
+            if data is None:
+                self._folder.unlink(FILE_NAME)
+            else:
+                replace_durably(self._folder, FILE_NAME, data)
+        except OSError as error:
+            raise SaveError(f"cannot save {self.path}: {error.strerror}") from None
+        self._data = data
 
     def _decode(self, data: bytes) -> Records:
         file = msgspec.json.decode(data, type=_File)

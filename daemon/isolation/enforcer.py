@@ -86,6 +86,7 @@ class IsolatingEnforcer:
         failures = self._tune(needs, tuple(Measure) if uids is None else _OF_A_POD)
         errors = [CgroupError(_worded(*each)) for each in failures]
         if uids is None:
+            errors += [CgroupError(each.message) for each in self._tuner.mend_records()]
             self._met = self._tried = needs
         return Repairs(repairs.fixed, [*repairs.errors, *errors])
 

@@ -73,6 +73,14 @@ class Tuner:
             self._forget(panel.kind, dials)
         return outcome
 
+    def mend_records(self) -> list[Failure]:
+        """Without the file, the next start would take corelet's values for the originals."""
+        try:
+            self._originals.mend()
+        except SaveError as error:
+            return [Failure(str(error))]
+        return []
+
     def _converge(self, panel: Panel, need: Need, outcome: Outcome) -> list[Dial]:
         tried: set[str] = set()
         for rounds_left in reversed(range(_ROUNDS)):

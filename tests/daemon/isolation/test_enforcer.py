@@ -114,6 +114,18 @@ def test_a_pod_that_cannot_have_one_measure_is_refused_and_the_others_are_undone
     assert not list((node.tmp_path / "state").iterdir())
 
 
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text("{")])
+def test_originals_that_are_lost_under_a_running_daemon_are_saved_again(node, damage):
+    (wanted, rest), enforcer = isolated(node, "interrupts"), node.start()
+    enforcer.enforce(wanted)
+    for running in (enforcer, node.start()):
+        damage(node.tmp_path / "state/host_settings")
+        assert not running.repair(wanted).errors
+    assert node.files["24"] == rest
+    assert not node.start().repair(node.wanted(node.empty)).errors
+    assert node.files["24"] == node.every
+
+
 def test_drift_is_repaired_and_a_failure_later_on_is_a_problem_that_blocks_no_removal(node):
     (wanted, rest), enforcer = isolated(node, "interrupts"), node.start()
     enforcer.enforce(wanted)
