@@ -60,7 +60,7 @@ class Survey:
         """Confine a pod that has no grant to the pool."""
         in_tier = any(path.startswith(f"{tier}/") for tier in self._names.tiers.values())
         values = self._layout.shared(wanted) if in_tier else Values(wanted.pool)
-        return {path: values} | self._nested(path, values)
+        return {path: values} | ({} if wanted.handed_over else self._nested(path, values))
 
     def _containers(self, path: str, grant: PodGrant) -> dict[str, str | None]:
         """Return the pod's children, each with the name of its container if it is one."""

@@ -59,6 +59,8 @@ class Wanted:
     """By UID. A pod counts as unchanged for as long as it keeps the same PodGrant object."""
     isolation: Mapping[str, Collection[str]] = field(default_factory=dict)
     """What to do to the host for each pod, by UID. The cgroup drivers pass over it."""
+    handed_over: bool = False
+    """A static kubelet has the node again, so the cpusets below unknown pods are its own."""
 
 
 def container_quota(node: NodeLimits, grant: PodGrant, container_name: str) -> int:

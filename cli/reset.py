@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,7 +75,7 @@ def reset(
         _reset_host(Originals(folder, boot_id()), site, report)
         try:
             if site and beside_kubelet:
-                _widen_pool(site, report)
+                _widen_pool(site, report, handed_over=loaded.kubelet.policy == "static")
             elif site:
                 _remove_cgroups(site, report, with_pods=remove_pods)
             if remove_pods and saved.entries:
@@ -129,6 +129,8 @@ def _reset_host(originals: Originals, site: Site | None, report: _Report) -> Non
                 report.failures += [failure.message for failure in outcome.failures]
     except DamagedState as error:
         report.failures.append(f"{error}. A reboot clears every host setting")
+        with suppress(OSError):  # Or every later reset would fail too, even after that reboot.
+            originals.set_aside()
     except CgroupError as error:
         report.failures.append(str(error))
 
@@ -142,9 +144,9 @@ def _results(kind: str, outcome: Outcome) -> Iterator[_Result]:
         yield from (_Result(verdict, kind, str(value), of) for value, of in by_value.items())
 
 
-def _widen_pool(site: Site, report: _Report) -> None:
+def _widen_pool(site: Site, report: _Report, *, handed_over: bool) -> None:
     with closing(_open(site, standalone=False)) as enforcer:
-        repairs = enforcer.repair(_no_pods())
+        repairs = enforcer.repair(replace(_no_pods(), handed_over=handed_over))
     report.results += [_Result("restored", r.setting, r.wanted, [r.cgroup]) for r in repairs.fixed]
     report.failures += map(str, repairs.errors)
 

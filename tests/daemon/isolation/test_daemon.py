@@ -81,8 +81,9 @@ def test_reset_waits_for_the_daemon_and_kills_pods_only_if_told_to(daemon, root)
         finally:
             process.kill()
     assert not CgroupView().exists(root)
+    (daemon.state_dir / "host_settings").write_text("[")
     assert daemon.start().cpus() == {}
-    assert (daemon.state_dir / "host_settings.damaged").exists()
+    assert (daemon.state_dir / "host_settings.damaged").read_text() == "["
 
 
 def test_beside_a_kubelet_reset_gives_its_cgroups_all_cpus_again(root, tmp_path):
@@ -102,6 +103,29 @@ def test_beside_a_kubelet_reset_gives_its_cgroups_all_cpus_again(root, tmp_path)
     tier = {"setting": "cpuset", "value": str(topology.online), "of": [cgroups[0]]}
     assert {"outcome": "restored", **tier} in results
     assert set(map(view.cpus, cgroups)) == {str(topology.online)}
+
+
+def test_after_a_handover_reset_leaves_containers_where_the_static_kubelet_has_them(root, tmp_path):
+    topology, view = read_machine().topology, CgroupView()
+    ledger = admitted(empty_ledger(topology), pod("pinned", 1), shared := pod("shared"))
+    with closing(open_enforcer("cgroupfs", root, standalone=True, observe=print)) as enforcer:
+        enforcer.repair(Projection().wanted(ledger))
+    container = f"{enforcer.pod_path(shared)}/ctr-main"
+    Path(view.folder("cpuset", container), "cpuset.cpus").write_text(str(ledger.pool))
+
+    (config := tmp_path / "config.yaml").write_text(
+        f"{{cpuManagerPolicy: static, cgroupDriver: cgroupfs, cgroupRoot: {root},"
+        " corelet: {mode: kubelet}}"
+    )
+    assert invoke("reset", "--state-dir", tmp_path, "--config", config).exit_code == 0
+    assert view.cpus(enforcer.pod_path(shared)) == str(topology.online)
+    assert view.cpus(container) == str(ledger.pool)
+
+
+def test_a_damaged_record_fails_reset_only_once(tmp_path):
+    (tmp_path / "host_settings").write_text("{")
+    assert [invoke("reset", "--state-dir", tmp_path).exit_code for _ in range(2)] == [3, 0]
+    assert (tmp_path / "host_settings.damaged").read_text() == "{"
 
 
 def test_a_sandbox_without_a_spec_is_held_to_its_annotations(start_daemon):
