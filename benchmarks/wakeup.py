@@ -6,23 +6,20 @@ It needs root and two CPUs. Only --isolate reaches beyond that cgroup.
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
-from corelet.proto.client import Client, Unreachable
+from corelet.proto.client import Client
 from corelet.proto.v1.resource_manager_pb2 import Process
 
-CORELET = (sys.executable, "-m", "corelet.cli")
+from .harness import p99, table
+from .servers import daemon, scratch
+
 ROUNDS = 5
 
 # Each waits for a line, so that it starts in its cgroup, and ends by itself.
@@ -53,35 +50,6 @@ def manifest(name: str, resources: dict[str, object], isolate: str = "") -> dict
         "metadata": {"name": name, "annotations": {"corelet/isolate": isolate}},
         "spec": {"containers": [{"name": "main", "resources": resources}]},
     }
-
-
-@contextmanager
-def own_daemon(measures: list[str]) -> Iterator[Client]:
-    with tempfile.TemporaryDirectory(prefix="corelet-") as folder, ExitStack() as stack:
-        socket, config, state = (Path(folder, name) for name in ("socket", "config", "state"))
-        settings = {"kubeReserved": {"cpu": "100m"}, "corelet": {"isolation": {"allow": measures}}}
-        config.write_text(json.dumps(settings))
-        flags = [f"--config={config}", f"--socket={socket}", f"--state-dir={state}"]
-        flags += [f"--cgroup-root=/wakeup{uuid.uuid4().hex[:8]}", "--metrics-address="]
-        reset = [*CORELET, "reset", f"--state-dir={state}", "--remove-pods"]
-        stack.callback(subprocess.run, reset, check=True, stdout=subprocess.DEVNULL)
-        log = stack.enter_context(Path(folder, "log").open("w+"))
-        daemon = stack.enter_context(subprocess.Popen([*CORELET, "serve", *flags], stderr=log))
-        stack.callback(daemon.terminate)
-        while not answers(socket):
-            if daemon.poll() is not None:
-                sys.exit(f"The daemon did not start:\n{Path(log.name).read_text()}")
-            time.sleep(0.1)
-        yield stack.enter_context(Client(socket))
-
-
-def answers(socket: Path) -> bool:
-    try:
-        with Client(socket) as client:
-            client.status()
-    except Unreachable:
-        return False
-    return True
 
 
 @contextmanager
@@ -144,15 +112,17 @@ def main() -> None:
     )
     options = parser.parse_args()
     load = os.getloadavg()[0]
-    with own_daemon(options.isolate.replace(",", " ").split()) as client:
-        lateness = measure(client, options.seconds, options.isolate)
+    isolation = {"allow": options.isolate.replace(",", " ").split()}
+    config = {"kubeReserved": {"cpu": "100m"}, "corelet": {"isolation": isolation}}
+    with scratch() as folder, daemon(folder, config, topology=None) as node:
+        lateness = measure(node.client, options.seconds, options.isolate)
 
     print(f"{os.cpu_count()} CPUs, Linux {os.uname().release}, load {load:.1f} beforehand\n")
-    print("| Probe | Wake-ups | p50, µs | p99, µs | Worst, µs |\n|---|---|---|---|---|")
+    rows = []
     for name, late in lateness.items():
-        percentiles = statistics.quantiles(late, n=100, method="inclusive")
-        figures = (f"{ns / 1000:,.0f}" for ns in (percentiles[49], percentiles[98], max(late)))
-        print(f"| {name} | {len(late):,} | {' | '.join(figures)} |")
+        figures = (statistics.median(late), p99(late), max(late))
+        rows.append([name, f"{len(late):,}", *(f"{ns / 1000:,.0f}" for ns in figures)])
+    table(["Probe", "Wake-ups", "p50, µs", "p99, µs", "Worst, µs"], rows)
 
 
 if __name__ == "__main__":
