@@ -120,7 +120,8 @@ def remove_pod_cgroups():
     tops = CGROUPS.glob("*/kube*" if (CGROUPS / "cpuset").exists() else "kube*")
     trees = {top.resolve() for top in tops}
     _kill_processes(trees)
-    if slices := loaded_units("kube*.slice"):
+    # Only the top ones: each takes those below it along, and stopping one that has gone fails.
+    if slices := {name for name in loaded_units("kube*.slice") if "-" not in name}:
         systemctl("stop", *slices)
 
     def removed():
