@@ -1,7 +1,7 @@
 """Catching up with everything that a runtime has, after either side has been away."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..cpumanager.cpuset import NO_CPUS, CpuSet
 from .entry import Entry, Origin, Phase
@@ -24,12 +24,16 @@ def synchronize(
     containers: Sequence[ContainerReport],
     *,
     stop_awaiting: bool = False,
+    just_stopped: Collection[str] = (),
 ) -> Ledger:
     """Never refuses. A pod that cannot have its CPUs yet is a conflict until it can.
 
-    With `stop_awaiting`, pods that have not come back since a reboot are forgotten.
+    With `stop_awaiting`, pods that have not come back since a reboot are forgotten. Those in
+    `just_stopped` are not forgotten yet, since a new sandbox may be on its way.
     """
-    ledger = _retire_all_but(ledger, {sandbox.pod.uid for sandbox in sandboxes}, stop_awaiting)
+    spared = {uid for uid in just_stopped if (e := ledger.entries.get(uid)) and not e.live}
+    spared.update(sandbox.pod.uid for sandbox in sandboxes)
+    ledger = _retire_all_but(ledger, spared, stop_awaiting)
     by_pod = defaultdict(list)
     for container in containers:
         by_pod[container.pod_uid].append(container)
@@ -48,10 +52,10 @@ def synchronize(
     return ledger
 
 
-def _retire_all_but(ledger: Ledger, running: set[str], stop_awaiting: bool) -> Ledger:
+def _retire_all_but(ledger: Ledger, spared: set[str], stop_awaiting: bool) -> Ledger:
     for uid, entry in ledger.entries.items():
         started_by_runtime = entry.sandbox_id or not ledger.settings.standalone
-        if uid not in running and started_by_runtime and (stop_awaiting or not entry.awaited):
+        if uid not in spared and started_by_runtime and (stop_awaiting or not entry.awaited):
             # One that was dormant already has had its time to come back.
             ledger = stop_sandbox(ledger, uid, "", removed=not entry.live)
     return ledger
@@ -71,6 +75,8 @@ def _adopt(
     names = {report.id: report.name for report in reports if report.id}
     ids = known.container_ids if known else {}
     cpus = {names.get(ids.get(name, ""), name): own for name, own in entry.cpus.items()}
+    if known is not None and known.origin is Origin.INFERRED:
+        cpus = _without_lent(cpus, sorted(running, key=lambda r: r.id not in ids.values()))
     due = {demand.name: demand.count for demand in entry.demands}
     in_use = CpuSet.union(cpus.get(report.name, NO_CPUS) for report in running)
     for report in running:
@@ -85,3 +91,13 @@ def _adopt(
             in_use |= report.cpuset
     entry = entry.with_(cpus=cpus)
     return within_budget(with_totals_raised(entry)) if entry.origin is Origin.INFERRED else entry
+
+
+def _without_lent(cpus: dict[str, CpuSet], running: list[ContainerReport]) -> dict[str, CpuSet]:
+    """One that exited may be back, unseen, after a sibling took its CPUs. The first keeps them."""
+    kept, taken = dict(cpus), NO_CPUS
+    for report in running:
+        if kept.get(report.name, NO_CPUS) & taken:
+            del kept[report.name]
+        taken |= kept.get(report.name, NO_CPUS)
+    return kept

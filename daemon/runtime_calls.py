@@ -44,6 +44,8 @@ class RuntimeCalls(Calls):
         self.shim = ShimContact()
         self._cgroup_version = enforcer.version
         self._lifts = QuotaLifts(engine, writer)
+        self._just_stopped: set[str] = set()
+        """The pods that have become dormant since the last Synchronize."""
 
     @rpc
     def StartSandbox(
@@ -68,7 +70,8 @@ class RuntimeCalls(Calls):
             sandbox_id=request.sandbox_id,
             removed=request.removed,
         )
-        self._change(context, change, is_fact=True)
+        if request.pod_uid in self._change(context, change, is_fact=True).entries:
+            self._just_stopped.add(request.pod_uid)
         return api.StopSandboxResponse()
 
     @rpc
@@ -124,11 +127,13 @@ class RuntimeCalls(Calls):
         check_listing(request)
         sandboxes = list(_readable(request.sandboxes, read_sandbox))
         containers = list(_readable(request.containers, read_container))
+        just_stopped, self._just_stopped = frozenset(self._just_stopped), set()
         change = partial(
             synchronize,
             sandboxes=sandboxes,
             containers=containers,
             stop_awaiting=self.shim.pods_had_time_to_return,
+            just_stopped=just_stopped,
         )
         ledger = self._change(context, change, is_fact=True)
         self.shim.synchronized()

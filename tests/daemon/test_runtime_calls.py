@@ -100,6 +100,19 @@ def test_a_stopped_pod_frees_its_cpus_and_gets_them_again_if_it_can(daemon, clie
         client.get_pod("a")
 
 
+def test_a_listing_between_two_sandboxes_does_not_cost_a_pod_its_cpus(daemon, client):
+    for uid in "ab":
+        client.start_sandbox(sandbox(uid, 2))
+    for uid in "ab":
+        client.stop_sandbox(uid, "s1")
+    client.synchronize([], [])
+    client.start_sandbox(sandbox("b", 2, id="s2"))
+    assert daemon.cpus() == {"b": {"main": "2,6"}}
+    client.synchronize([], [])
+    with pytest.raises(NotFound):
+        client.get_pod("a")
+
+
 def test_events_for_superseded_ids_are_ignored(daemon, client):
     client.start_sandbox(sandbox("a", 2, id="old"))
     client.start_sandbox(sandbox("a", 2, id="new"))
@@ -152,6 +165,18 @@ def test_an_inferred_container_never_returns_to_cpus_that_a_sibling_took(daemon,
     client.create_container(container("a", "one", 2000))
     client.create_container(container("a", "two", 2000), exited=["one"])
     client.create_container(container("a", "one", 2000, id="again"))
+    assert daemon.cpus() == {"a": {"one": "2,6", "two": "1,5"}}
+
+
+@pytest.mark.parametrize("spec_found", [False, True])
+def test_nor_does_one_that_came_back_while_the_shim_was_away(daemon, client, spec_found):
+    client.start_sandbox(bare_sandbox("a", 4000))
+    client.create_container(container("a", "one", 2000))
+    client.create_container(container("a", "two", 2000), exited=["one"])
+    client.synchronize(
+        [sandbox("a", app(2, "one"), app(2, "two")) if spec_found else bare_sandbox("a", 4000)],
+        [container("a", "one", 2000, id="again"), container("a", "two", 2000, cpuset="1,5")],
+    )
     assert daemon.cpus() == {"a": {"one": "2,6", "two": "1,5"}}
 
 
