@@ -50,7 +50,7 @@ class ContainerReport:
 def with_sandbox(known: Entry | None, sandbox: SandboxReport) -> Entry:
     """Return the live entry that a sandbox report amounts to. Its CPUs are not looked at."""
     pod, origin = sandbox.pod, sandbox.origin
-    if known is None or known.origin is Origin.IMPORTED:
+    if known is None or known.origin is Origin.IMPORTED or _was_misjudged(known, pod):
         pass
     elif origin is Origin.INFERRED:
         pod, origin = known.pod, known.origin
@@ -96,6 +96,12 @@ def with_totals_raised(entry: Entry) -> Entry:
     requests = _at_least(entry.pod.requests, (c.requests for c in running))
     limits = _at_least(entry.pod.limits, (c.limits for c in running))
     return entry.with_(pod=replace(entry.pod, requests=requests, limits=limits))
+
+
+def _was_misjudged(known: Entry, pod: Pod) -> bool:
+    """A sandbox that is found with no container and no cgroup is taken for Burstable."""
+    blank = known.origin is Origin.INFERRED and not known.pod.containers
+    return blank and known.pod.qos is QosClass.BURSTABLE and pod.qos is QosClass.GUARANTEED
 
 
 def _as_reported(entry: Entry, container: Container, report: ContainerReport) -> Container:

@@ -90,7 +90,7 @@ class Runtime:
         newest = {container.metadata.name: container for container in containers}
         asked = {c.id: await self._resources(c.id) for c in newest.values() if c.id not in held}
         if known is not None:
-            sandbox: Sandbox | None = Sandbox(known.message, known.static, known.essential)
+            sandbox: Sandbox | None = Sandbox(known.message, known.source, known.essential)
         else:
             sandbox = sandbox_of(listed.id, await self._config(listed, list(asked.values())))
         if sandbox is None:
@@ -155,17 +155,18 @@ def _tier(containers: list[cri.LinuxContainerResources]) -> str:
     """Tell a pod's QoS class from its containers, as the part of a cgroup path that shows it."""
     if containers and all(each.oom_score_adj == _BEST_EFFORT_OOM_SCORE for each in containers):
         return "besteffort/"
+    return "" if containers and all(map(_may_be_guaranteed, containers)) else "burstable/"
+
+
+def _may_be_guaranteed(resources: cri.LinuxContainerResources) -> bool:
+    # A kubelet gives no container the score 0, so that means that the runtime left it out.
+    if resources.oom_score_adj not in (_GUARANTEED_OOM_SCORE, 0):
+        return False
+    if resources.cpu_shares <= 2:
+        return True  # An ephemeral container has no resources.
     # Critical pods have a Guaranteed pod's score in any class, but not its equal limits.
-    if containers and all(
-        each.oom_score_adj == _GUARANTEED_OOM_SCORE and _limit_is_request(each)
-        for each in containers
-        if each.cpu_shares > 2  # An ephemeral container has no resources.
-    ):
-        return ""
-    return "burstable/"
-
-
-def _limit_is_request(resources: cri.LinuxContainerResources) -> bool:
+    if resources.memory_limit_in_bytes <= 0:
+        return False
     if resources.cpu_quota <= 0 or resources.cpu_period <= 0:
-        return resources.cpu_quota < 0 and resources.memory_limit_in_bytes > 0
+        return resources.cpu_quota < 0
     return resources.cpu_quota * SHARES_PER_CPU // resources.cpu_period == resources.cpu_shares

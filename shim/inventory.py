@@ -13,13 +13,14 @@ SHARES_PER_CPU: Final = 1024
 
 # The kubelet sets this itself, whatever a pod's author wrote there.
 _SOURCE: Final = "kubernetes.io/config.source"
+_STATIC_SOURCES: Final = ("file", "http")
 
 
 @dataclass
 class Sandbox:
     message: api.Sandbox
-    static: bool
-    """The pod comes from a file or a URL, not from the API server."""
+    source: str
+    """Where the kubelet got the pod: "api", "file" or "http". Empty if the runtime did not say."""
     essential: bool
     """The control plane or corelet itself may need the pod, so it is never held back."""
     containers: dict[str, api.Container] = field(default_factory=dict)
@@ -37,8 +38,13 @@ class Sandbox:
         if parse_pod_cgroup(message.cgroup_parent) is None:
             return None
         message.annotations.update(own_annotations(annotations))
-        static = annotations.get(_SOURCE) in ("file", "http")
-        return cls(message, static, static or labels.get("app.kubernetes.io/name") == "corelet")
+        source = annotations.get(_SOURCE, "")
+        own = labels.get("app.kubernetes.io/name") == "corelet"
+        return cls(message, source, own or source in _STATIC_SOURCES)
+
+    @property
+    def static(self) -> bool:
+        return self.source in _STATIC_SOURCES
 
     @property
     def id(self) -> str:

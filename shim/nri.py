@@ -175,6 +175,10 @@ class Plugin:
     def _adopt_if_missed(self, sandbox: Sandbox, container: nri.Container) -> None:
         """One that was being created as the plugin registered is in no listing and had no event."""
         inventory = self._core.inventory
+        known = inventory.get(sandbox.uid)
+        live = known.live_names if known else set()
+        if known and live and (known.id != sandbox.id or container.name in live):
+            return  # It is known, or has been superseded.
         if container.state == nri.CONTAINER_STATE_RUNNING and not inventory.find(container.id):
             inventory.add(sandbox).containers[container.name] = _container(sandbox, container)
             self._core.link.resynchronize()

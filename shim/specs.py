@@ -89,12 +89,13 @@ class Specs:
         return pod is None or pod.inferred
 
     async def _find(self, sandbox: Sandbox, until: float, wait: bool) -> Pod | None:
-        if sandbox.static and (path := self._link.settings.static_pod_path):
+        if sandbox.source != "api" and (path := self._link.settings.static_pod_path):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(until):
-                    return await asyncio.to_thread(
+                    if pod := await asyncio.to_thread(
                         find_static_pod, Path(path), sandbox.message, self._node_name
-                    )
+                    ):
+                        return pod
         if not sandbox.static and self._api_server is not None:
             # A pod that has been waited for once is not waited for again.
             expected = wait and sandbox.uid not in self._link.pods

@@ -1,6 +1,7 @@
 """Specs of static pods, from the kubelet's own files.
 
-Such a pod's UID is a hash of Go structures that cannot be computed here, so it is matched by name.
+Unless its file gives one, such a pod's UID is a hash of Go structures that cannot be computed here,
+so it is matched by name.
 """
 
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ def find_static_pod(path: Path, sandbox: api.Sandbox, node_name: str) -> Pod | N
         pod
         for pod in _read(path)
         if pod.namespace == sandbox.namespace
-        and sandbox.name.startswith(f"{pod.name}-")
+        and (pod.uid == sandbox.pod_uid or sandbox.name.startswith(f"{pod.name}-"))
         and _adds_up(pod, sandbox)
     ]
     if not candidates:
