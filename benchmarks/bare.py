@@ -46,6 +46,7 @@ async def forward(address: str, other: str) -> None:
 
 if __name__ == "__main__":
     socket, role, argument = sys.argv[1:]
+    bytes(8 << 20)  # The allocator gets the same hint as in corelet's proxy.
     if role == "answer":
         answer(f"unix:{socket}", bytes(int(argument)))
     else:

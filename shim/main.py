@@ -41,7 +41,16 @@ async def run_plugin(options: Options, on_ready: Callable[[], None]) -> NoReturn
 
 
 async def run_proxy(options: Options, listen: Path, on_ready: Callable[[], None]) -> NoReturn:
+    _keep_freed_memory()
     await Proxy(_core(options), options.runtime).run(listen, on_ready)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from giving each large message's pages back, only to fault them in for the next.
+
+    Once it has freed a block of some size, it keeps up to twice as much: see mallopt(3).
+    """
+    bytes(8 << 20)
 
 
 def _core(options: Options) -> Core:
