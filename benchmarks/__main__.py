@@ -3,6 +3,7 @@
 import importlib
 import os
 import platform
+import signal
 import sys
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def hardware() -> str:
 def main(names: list[str]) -> None:
     if unknown := [name for name in names if name not in NAMES]:
         sys.exit(f"There is no benchmark {unknown[0]!r}. Choose from: {' '.join(NAMES)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that servers are cleaned up.
     print(hardware())
     for name in names or NAMES:
         print(f"\n## {name}, at load {os.getloadavg()[0]:.1f}\n", flush=True)
