@@ -14,7 +14,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: left out of CI, which has about 20 minutes")
     if socket.gethostname() != "test-node":
         raise pytest.UsageError("tests/node runs inside the test node: use `make test-node`")
 

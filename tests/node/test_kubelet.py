@@ -28,9 +28,7 @@ from support.waiting import wait_for_value, wait_until
 BYSTANDER = "bystander"
 
 
-@pytest.fixture(
-    scope="module", params=["nri", pytest.param("cri-proxy", marks=pytest.mark.thorough)]
-)
+@pytest.fixture(scope="module", params=["nri", "cri-proxy"])
 def installed_node(request, kubernetes):
     shim = request.param
     with clean_cluster() as cluster:

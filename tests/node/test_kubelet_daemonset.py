@@ -64,7 +64,6 @@ def corelet_pod(cluster):
             shutil.rmtree(folder, ignore_errors=True)
 
 
-@pytest.mark.thorough
 def test_the_pod_pins_old_pods_and_new_ones_and_serves_its_metrics(cluster, corelet_pod):
     cluster.run(manifest("old", 2))
     corelet_pod()

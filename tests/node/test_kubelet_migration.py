@@ -19,7 +19,7 @@ from support.waiting import wait_for_value
     ("shim", "driver", "root"),
     [
         ("nri", "cgroupfs", "/kubelet"),
-        pytest.param("cri-proxy", "systemd", "/", marks=pytest.mark.thorough),
+        ("cri-proxy", "systemd", "/"),
     ],
 )
 def test_a_node_goes_to_corelet_and_back_with_no_container_restarted(cluster, shim, driver, root):

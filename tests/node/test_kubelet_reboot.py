@@ -3,8 +3,6 @@
 import os
 from contextlib import ExitStack
 
-import pytest
-
 from corelet.proto.client import Client
 from guest.beside_kubelet import Node, beside_kubelet, start_runtime
 from guest.cluster import Cluster
@@ -14,7 +12,6 @@ from guest.units import systemctl
 from support.pods import manifest
 
 
-@pytest.mark.thorough
 def test_a_pod_gets_its_cpus_again_and_a_new_one_takes_others(kubernetes, hard_reset):
     cluster = Cluster()
     with ExitStack() as stack:
