@@ -3,7 +3,6 @@
 One installation serves them all, so those that change or remove it come last.
 """
 
-import os
 import re
 import stat
 import subprocess
@@ -14,6 +13,7 @@ import pytest
 
 from corelet.proto.client import DEFAULT_SOCKET, Client, Unreachable
 from guest.installation import CONFIG, PREFIX, STATE, install, installed, uninstall
+from guest.stalls import stalled_opens
 from guest.units import journal, loaded_units, systemctl, unit_property
 from guest.workloads import workloads
 from support.commands import run
@@ -162,19 +162,17 @@ def test_the_watchdog_restarts_it_when_its_writer_hangs(node):
             "the idle writer to feed the watchdog",
         )
 
-        # Opening a FIFO that nobody reads never returns, even after its name has gone.
-        draft = STATE / "cpu_manager_state.new"
-        os.mkfifo(draft)
-        with Client(timeout=3) as impatient, pytest.raises(Unreachable):
-            impatient.admit_pod(manifest("stuck", app(1)))
-        draft.unlink()
-        assert node.client.status().pods, "the other threads still serve"
-        wait_for_restart(pid, node.client)
+        with stalled_opens(STATE) as catch_only_the_first:
+            with Client(timeout=3) as impatient, pytest.raises(Unreachable):
+                impatient.admit_pod(manifest("stuck", app(1)))
+            catch_only_the_first()
+            assert node.client.status().pods, "the other threads still serve"
+            wait_for_restart(pid, node.client)
     systemctl("daemon-reload")
 
     log = journal(SERVICE, "--lines=300")
     assert "Watchdog timeout" in log
-    assert "in replace_durably" in log, "the journal shows where it hung"
+    assert "state/folder.py" in log, "the journal shows where it hung"
     assert [pod.name for pod in node.client.list_pods()] == ["pinned"]
     assert (pinned.alive, pinned.cpus) == (True, "2-3")
 
