@@ -119,5 +119,9 @@ def test_the_driver_works_while_there_is_no_bus(systemd):
 def test_correcting_a_saved_quota_asks_for_no_reload(systemd):
     enforcer, only = systemd.open(), limited("only", 417)
     enforcer.enforce(systemd.wanted(only))
+    # systemd 252 can ask for a reload merely because it has added drop-ins of its own.
+    run("systemctl", "daemon-reload")
+    enforcer.enforce(systemd.wanted(limited("only", 365)))
+    assert systemd.view.quota(enforcer.pod_path(only)) == "36500 100000"
     unit = enforcer.pod_path(only).rpartition("/")[2]
     assert run("systemctl", "show", "--value", "-p", "NeedDaemonReload", unit) == "no"
