@@ -13,7 +13,7 @@ demo: $(VENV)/.test
 	examples/demo.sh
 
 test: $(VENV)/.test
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 test-node: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -P -m guest --profile $(PROFILE) test $(PYTEST_ARGS)
