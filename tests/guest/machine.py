@@ -22,7 +22,8 @@ PROFILES = {
     "252-v1": (BOOKWORM, "systemd.unified_cgroup_hierarchy=0"),
 }
 # With addresses the same in every process, QEMU translates a library's code once.
-KERNEL_ARGUMENTS = "root=/dev/vda rw console=ttyS0 quiet mitigations=off nokaslr norandmaps"
+# Emulated CPUs can trip over code that the booting kernel patches. With `panic`, it boots again.
+KERNEL_ARGUMENTS = "root=/dev/vda rw console=ttyS0 quiet mitigations=off nokaslr norandmaps panic=1"
 
 
 @dataclass(frozen=True)
