@@ -1,6 +1,6 @@
 """A value for each entry, worked out once and kept in step with a series of ledgers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from .entry import Entry
@@ -17,17 +17,20 @@ class Derived(Generic[_T]):
         self._ledger: Ledger | None = None
         self._values: dict[str, _T] = {}
 
-    def of(self, ledger: Ledger) -> Mapping[str, _T]:
-        """Return the values by UID, in no set order. An unchanged entry keeps its very value."""
-        values = self._values.copy()
-        for old, new in ledger.changes_since(self._ledger or Ledger(ledger.settings)):
-            if new is not None and (value := self._derive(new)) is not None:
+    def of(self, ledger: Ledger) -> dict[str, _T]:
+        """Return the values by UID, in no set order. The next call changes them in place.
+
+        An unchanged entry keeps its very value.
+        """
+        before, values = self._ledger or Ledger(ledger.settings), self._values
+        changes = [
+            (old, new, self._derive(new) if new else None)
+            for old, new in ledger.changes_since(before)
+        ]
+        for old, new, value in changes:  # Only now, so that an error in `derive` changes nothing.
+            if new is not None and value is not None:
                 values[new.pod.uid] = value
             elif old is not None:
                 values.pop(old.pod.uid, None)
-        self._ledger, self._values = ledger, values
+        self._ledger = ledger
         return values
-
-    def in_order(self, ledger: Ledger) -> list[_T]:
-        """Return the values in order of admission. No entry may have been left out."""
-        return list(map(self.of(ledger).__getitem__, ledger.entries))

@@ -10,7 +10,7 @@ A change makes a new ledger that shares its unchanged entries with the old one, 
 lock, and `is` tells whether an entry has changed.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Final
@@ -53,7 +53,7 @@ class Usage:
 @dataclass(frozen=True, eq=False)
 class Ledger:
     settings: Settings
-    entries: Mapping[str, Entry] = field(default_factory=dict)
+    entries: dict[str, Entry] = field(default_factory=dict)
     """By pod UID, in order of admission."""
     cluster: Cluster = field(default_factory=Cluster)
 
@@ -62,7 +62,7 @@ class Ledger:
     ever_doubled: CpuSet = NO_CPUS
     """The CPUs that two pods have held at once, as an imported file can make them."""
     usage: Usage = Usage()
-    uids_by_key: Mapping[str, str] = field(default_factory=dict)
+    uids_by_key: dict[str, str] = field(default_factory=dict)
     unmet_uids: frozenset[str] = frozenset()
     awaited_uids: frozenset[str] = frozenset()
     accounts: Accounts = field(default_factory=dict)
@@ -186,7 +186,7 @@ class Ledger:
 
     def _exchange(self, uid: str, new: Entry | None) -> "Ledger":
         old = self.entries.get(uid)
-        entries, uids_by_key = dict(self.entries), dict(self.uids_by_key)
+        entries, uids_by_key = self.entries.copy(), self.uids_by_key.copy()
         if old is not None and uids_by_key.get(old.pod.key) == uid:
             del uids_by_key[old.pod.key]
         if new is None:

@@ -1,7 +1,10 @@
 """A durable admission over gRPC, against the least that one could cost, and many at once."""
 
+import itertools
 import os
+import random
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -21,11 +24,15 @@ ROUNDS, SAMPLES = 7, 200
 CLIENTS, BURST = 32, 256
 
 
-def admission(node: Daemon) -> float:
-    pod, uids = manifest("new", pinned=True), []
-    taken = seconds(lambda: uids.append(node.admit(pod)))
-    node.client.remove_pod(*uids)
-    return taken
+def admissions(node: Daemon) -> Iterator[float]:
+    """After each, some pinned pod leaves, so that the node never returns to an earlier state."""
+    pinned, chance = [pod.uid for pod in node.client.list_pods() if pod.cpus], random.Random(0)
+    for number in itertools.count():
+        pod, started = manifest(f"next-{number}", pinned=True), time.perf_counter()
+        pinned.append(node.admit(pod))
+        taken = time.perf_counter() - started
+        node.client.remove_pod(pinned.pop(chance.randrange(len(pinned))))
+        yield taken
 
 
 def floor(empty_call: Callable[[], object], folder: Path, data: bytes) -> float:
@@ -42,7 +49,7 @@ def floor(empty_call: Callable[[], object], folder: Path, data: bytes) -> float:
 
     name, draft_name = f"{folder}/{len(data)}", f"{folder}/draft"
     taken = seconds(work)
-    work()  # As an admission is followed by its removal.
+    work()  # As an admission is followed by a removal.
     return taken
 
 
@@ -56,9 +63,9 @@ def latency(full: Daemon, tenfold: Daemon) -> None:
         empty_call = partial(channel.unary_unary(METHOD), b"")
         samples = interleaved(
             ROUNDS * SAMPLES,
-            partial(admission, full),
+            partial(next, admissions(full)),
             partial(floor, empty_call, folder, files[0]),
-            partial(admission, tenfold),
+            partial(next, admissions(tenfold)),
             partial(floor, empty_call, folder, files[1]),
         )
     medians = [per_round(each, SAMPLES, statistics.median) for each in samples]

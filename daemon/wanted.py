@@ -20,9 +20,9 @@ class Projection:
         self._grants = Derived(_recorded)
 
     def wanted(self, ledger: Ledger) -> Wanted:
-        pods = self._grants.of(ledger)
-        if lifted := pods.keys() & self.lifted:
-            pods = {**pods, **{uid: replace(pods[uid], quota_lifted=True) for uid in lifted}}
+        pods = self._grants.of(ledger).copy()
+        for uid in filter(pods.__contains__, self.lifted):
+            pods[uid] = replace(pods[uid], quota_lifted=True)
         isolation = measures_due(ledger.settings, ledger.entries.values())
         return Wanted(node_limits(ledger.settings), ledger.shared_cpus, pods, isolation)
 

@@ -1,7 +1,8 @@
 """The ledger as bytes: the kubelet's four keys, derived, and the key `corelet`, authoritative."""
 
+import operator
 from collections.abc import Mapping
-from typing import Any, Final, cast
+from typing import Any, Final, NamedTuple, cast
 
 import msgspec
 from fnv_hash_fast import fnv1a_32
@@ -18,6 +19,7 @@ from ..kube.pod import Container, Pod, check_uid
 from ..kube.quantity import ZERO, Quantity
 from ..kube.resources import hugepage_size
 from .checkpoint import Listing, decode_json, listed_keys, read_checkpoint
+from .checksum import continued
 from .errors import DamagedState, NewerState
 from .importing import imported_entries
 
@@ -27,6 +29,7 @@ VERSION: Final = 1
 _JSON = msgspec.json.Encoder(enc_hook=str)
 _GAP: Final = b"\0"
 """JSON never holds this byte, whatever its strings do."""
+_PAGE_ENTRIES = 32
 
 
 class Site(msgspec.Struct, frozen=True):
@@ -46,9 +49,10 @@ class Saved(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     policy: str = "none"
     reserved: CpuSet = NO_CPUS
     requirements: tuple[str, ...] = ()
-    pool: CpuSet = NO_CPUS
     site: Site | None = None
     entries: tuple[Entry, ...] = ()
+    pool: CpuSet = NO_CPUS
+    """It changes with each grant, so it follows the entries, whose checksum is then kept."""
     objects: tuple[ClusterObject, ...] = ()
     partial: bool = False
     """It was salvaged and may lack the last change, so the live cgroups know better."""
@@ -71,18 +75,28 @@ class _SectionOnly(msgspec.Struct):
     corelet: _Section
 
 
-class Encoder:
-    """Gives a series of ledgers the bytes that `encode` would, but encodes each entry only once.
+class _Page(NamedTuple):
+    """Some entries in a row, with the checksum of the data before them and after."""
 
-    The file is encoded with a gap for the entries. They go into it as they stand in a JSON string,
-    and into the checksum as they stand in that string's value.
+    entries: list[Entry]
+    escaped: bytes
+    before: int
+    after: int
+
+
+class Encoder:
+    """Gives a series of ledgers the bytes that `encode` would, at a cost that follows the change.
+
+    The file is encoded with a gap for the entries, which go into it a page at a time. A page is
+    kept, with its checksum, until something in it or before it changes. New pods come last.
     """
 
     def __init__(self, boot_id: str) -> None:
         self._boot_id = boot_id
-        self._plain = Derived(encode_entry)
-        self._escaped = Derived(_escaped_entry)
+        self._texts = Derived(encode_entry)
         self._listings = Derived(_listing)
+        self._pages: dict[int, _Page] = {}
+        """By the position of the first entry."""
         self._cluster = Cluster()
         self._objects: tuple[msgspec.Raw, ...] = ()
 
@@ -95,16 +109,29 @@ class Encoder:
             policy=ledger.settings.policy.name,
             reserved=ledger.settings.reserved,
             requirements=ledger.settings.requirements,
-            pool=ledger.kubelet_pool,
             site=site,
             entries=cast("tuple[Entry]", (msgspec.Raw(_GAP),) if ledger.entries else ()),
+            pool=ledger.kubelet_pool,
             objects=cast("tuple[ClusterObject]", self._objects),
         )
-        data = _JSON.encode(saved)
-        checksum = fnv1a_32(_filled(data, self._plain.in_order(ledger)))
-        text = msgspec.Raw(b'"%b"' % _GAP.join(map(_escaped, data.split(_GAP))))
-        file = _file(saved, self._listings.of(ledger), cast("str", text), checksum)
-        return _filled(file, self._escaped.in_order(ledger))
+        head, _, tail = _JSON.encode(saved).partition(_GAP)
+        pages, checksum = self._paged(ledger, fnv1a_32(head))
+        gap = cast("str", msgspec.Raw(b'"%b"' % _GAP))
+        frame = _file(saved, self._listings.of(ledger), gap, continued(checksum, tail))
+        opening, closing = frame.split(_GAP)
+        return b"".join([opening, _escaped(head), *pages, _escaped(tail), closing])
+
+    def _paged(self, ledger: Ledger, checksum: int) -> tuple[list[bytes], int]:
+        """Return the entries as they stand in a JSON string, and the checksum carried past them."""
+        entries, texts, pages = list(ledger.entries.values()), self._texts.of(ledger), {}
+        for start in range(0, len(entries), _PAGE_ENTRIES):
+            row, page = entries[start : start + _PAGE_ENTRIES], self._pages.get(start)
+            if page is None or page.before != checksum or not _are_same(row, page.entries):
+                text = b"," * bool(start) + b",".join([texts[entry.pod.uid] for entry in row])
+                page = _Page(row, _escaped(text), checksum, continued(checksum, text))
+            pages[start], checksum = page, page.after
+        self._pages = pages
+        return [page.escaped for page in pages.values()], checksum
 
 
 def encode(saved: Saved) -> bytes:
@@ -165,22 +192,12 @@ def _file(saved: Saved, listings: Mapping[str, Listing], data: str, checksum: in
     return _JSON.encode({**keys, "corelet": _Section(VERSION, data, checksum)})
 
 
-def _filled(frame: bytes, elements: list[bytes]) -> bytes:
-    """Put a list's elements in the gap. The frame is joined on with them, to spare a large copy."""
-    if not elements:
-        return frame
-    head, tail = frame.split(_GAP)
-    elements[0] = head + elements[0]
-    elements[-1] += tail
-    return b",".join(elements)
+def _are_same(these: list[Entry], those: list[Entry]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _escaped(data: bytes) -> bytes:
     return _JSON.encode(data.decode())[1:-1]
-
-
-def _escaped_entry(entry: Entry) -> bytes:
-    return _escaped(encode_entry(entry))
 
 
 def _listing(entry: Entry) -> Listing | None:

@@ -1,5 +1,6 @@
 """What follows a series of ledgers by their changes agrees with looking at each one afresh."""
 
+from fnv_hash_fast import fnv1a_32
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,7 +8,8 @@ from corelet.admission.entry import Entry, Phase
 from corelet.admission.ledger import MAX_TRAIL, Ledger
 from corelet.cpumanager.cpuset import CpuSet
 from corelet.daemon.wanted import Projection
-from corelet.state.codec import Encoder, decode, encode
+from corelet.state.checksum import continued
+from corelet.state.codec import Encoder, Site, decode, encode
 from support.ledgers import settings_of
 from support.pods import pod
 
@@ -81,3 +83,24 @@ def test_a_used_projection_wants_what_a_new_one_does(ledgers):
         for uid, grant in wanted.pods.items():
             assert (grant is grants.get(uid)) == (ledger.entries[uid] is before.entries.get(uid))
         before, grants = ledger, wanted.pods
+
+
+@given(st.binary(), st.binary())
+def test_a_continued_checksum_is_that_of_the_whole(first, rest):
+    assert continued(fnv1a_32(first), rest) == fnv1a_32(first + rest)
+
+
+@given(st.lists(st.tuples(st.integers(0, 130), st.none() | cpus), max_size=12), st.booleans())
+def test_a_used_encoder_writes_the_same_bytes_for_many_pages_of_pods(changes, with_site):
+    def entry(number, cpus):
+        return Entry(pod(f"pod-{number}", 1, uid=f"uid-{number}"), {"main": cpus})
+
+    encoder, ledger = Encoder("boot"), EMPTY.put_all(entry(n, CpuSet()) for n in range(97))
+    encoder.encode(ledger, Site("cgroupfs", "/") if with_site else None)
+    for number, held in changes:
+        ledger = (
+            ledger.without(f"uid-{number}") if held is None else ledger.put(entry(number, held))
+        )
+        data = encoder.encode(ledger)
+        assert decode(data).entries == tuple(ledger.entries.values())
+        assert data == encode(decode(data))
