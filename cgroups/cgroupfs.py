@@ -32,7 +32,7 @@ class Cgroupfs:
         self._clock = clock
         self.mounts = Mounts(files)
         self.knobs = Knobs(files, self.mounts)
-        self._hierarchies = self.mounts.all
+        self.hierarchies = self.mounts.all
 
     def settle(self) -> None:
         """Wait for what a failed operation left under way. A file operation leaves nothing."""
@@ -45,16 +45,16 @@ class Cgroupfs:
 
     def exists(self, cgroup: str) -> bool:
         """Tell whether the cgroup is in every hierarchy."""
-        return all(self.knobs.mode(mount, cgroup) is not None for mount in self._hierarchies)
+        return all(self.knobs.mode(mount, cgroup) is not None for mount in self.hierarchies)
 
     def is_foreign(self, cgroup: str) -> bool:
         """Tell whether something other than corelet made the cgroup, in any hierarchy."""
-        modes = (self.knobs.mode(mount, cgroup) for mount in self._hierarchies)
+        modes = (self.knobs.mode(mount, cgroup) for mount in self.hierarchies)
         return any(mode is not None and not mode & _MARK for mode in modes)
 
     def children(self, cgroup: str, mounts: Iterable[str] | None = None) -> list[str]:
         names: set[str] = set()
-        for mount in mounts or self._hierarchies:
+        for mount in mounts or self.hierarchies:
             path = mount + cgroup
             names.update(if_present(f"list {path}", self._files.folders, path) or ())
         return [f"{cgroup}/{name}" for name in sorted(names)]
@@ -62,7 +62,7 @@ class Cgroupfs:
     def create(self, cgroup: str) -> None:
         if self.mounts.version == 2:
             self.knobs.enable(parent_of(cgroup), set(self.mounts.of))
-        self._make_folders(cgroup, self._hierarchies)
+        self._make_folders(cgroup, self.hierarchies)
 
     def remove(self, cgroup: str) -> None:
         """Kill whatever runs in the cgroup, and remove it with all that is below it."""
@@ -71,14 +71,14 @@ class Cgroupfs:
 
     def lock(self, cgroup: str) -> ExitStack | None:
         """Lock the cgroup against other daemons. Return None if it does not exist."""
-        path = self._hierarchies[0] + cgroup
+        path = self.hierarchies[0] + cgroup
         return if_present(f"lock {path}", self._files.lock, path)
 
     def prepare(self, cgroup: str, pid: int, values: Values) -> None:
         """Start a container's cgroup around a process, if it cannot exist without one."""
 
     def attach(self, cgroup: str, pid: int) -> None:
-        self._join(cgroup, pid, self._hierarchies)
+        self._join(cgroup, pid, self.hierarchies)
 
     def occupied(self, cgroup: str) -> bool:
         return any(self._occupied_folders(cgroup))
@@ -130,7 +130,7 @@ class Cgroupfs:
                 attempt(f"create {path}", self._files.mkdir, path, 0o755 | _MARK)
 
     def _remove_folders(self, cgroup: str) -> None:
-        for mount in self._hierarchies:
+        for mount in self.hierarchies:
             for each in reversed(self._subtree(mount, cgroup)):
                 self._rmdir(mount + each)
 
@@ -165,7 +165,7 @@ class Cgroupfs:
         return found
 
     def _occupied_folders(self, cgroup: str) -> Iterator[str]:
-        for mount in self._hierarchies:
+        for mount in self.hierarchies:
             yield from filter(self.pids, (mount + each for each in self._subtree(mount, cgroup)))
 
     def pids(self, folder: str) -> set[int]:

@@ -12,6 +12,8 @@ from .files import Files
 from .kernel import KernelEnforcer
 from .names import Names
 from .slices import Slices
+from .suspects import Suspects
+from .watch import Watch
 
 
 def default_driver() -> str:
@@ -35,10 +37,12 @@ def open_enforcer(
     names = Names(root, systemd=driver == "systemd")
     if driver == "none":
         return NoEnforcer(names)
+    files = files or Files()
     if driver == "cgroupfs":
-        backend = Cgroupfs(files or Files(), clock)
+        backend = Cgroupfs(files, clock)
     elif driver == "systemd":
-        backend = Slices(files or Files(), clock, bus or Bus())
+        backend = Slices(files, clock, bus or Bus())
     else:
         raise InputError(f"unknown cgroup driver {driver!r}: expected cgroupfs, systemd or none")
-    return KernelEnforcer(backend, names, clock, observe, standalone=standalone)
+    suspects = Suspects(Watch(files, backend, names.kubepods), backend, names)
+    return KernelEnforcer(backend, names, suspects, clock, observe, standalone=standalone)

@@ -7,6 +7,8 @@ import stat
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
+from inotify_simple import INotify
+
 # Paths stay strings: a pass over a full node opens thousands of them.
 # ruff: noqa: PTH101, PTH102, PTH105, PTH106, PTH108, PTH116, PTH123
 
@@ -72,6 +74,9 @@ class Files:
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return stack.pop_all()
+
+    def watch(self, path: str, inotify: INotify, events: int) -> int:
+        return int(inotify.add_watch(path, events))
 
     def kill(self, procs: str) -> None:
         """Send SIGKILL to processes that a `cgroup.procs` file lists. Many need several calls."""

@@ -9,6 +9,7 @@ import os
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Self
 
 from ..cpumanager.cpuset import NO_CPUS
 from ..kube.pod import Pod, QosClass
@@ -22,6 +23,7 @@ from .inspection import Comparison, compare
 from .layout import Layout
 from .names import Names, parent_of
 from .survey import Survey
+from .suspects import Suspects
 from .values import Tree, Values
 from .wanted import PodGrant, Wanted
 
@@ -36,6 +38,10 @@ class _Doubt:
     pool: bool = False
     pods: dict[str, list[Pod]] = field(default_factory=dict)
     """Each version of a pod whose cgroups may exist, by UID."""
+
+    @classmethod
+    def about(cls, uids: Collection[str]) -> Self:
+        return cls(pods={uid: [] for uid in uids})
 
     def add_changes(self, before: Wanted | None, after: Wanted) -> None:
         self.node |= before is None or before.node != after.node
@@ -55,7 +61,14 @@ class KernelEnforcer:
     """See `Enforcer` for what each public method promises."""
 
     def __init__(
-        self, driver: Cgroupfs, names: Names, clock: Clock, observe: Observer, *, standalone: bool
+        self,
+        driver: Cgroupfs,
+        names: Names,
+        suspects: Suspects,
+        clock: Clock,
+        observe: Observer,
+        *,
+        standalone: bool,
     ) -> None:
         self.version = driver.mounts.version
         self._driver = driver
@@ -66,6 +79,7 @@ class KernelEnforcer:
         self._layout = Layout(names, self.version, standalone=standalone)
         self._survey = Survey(driver, names, self._layout, standalone=standalone)
         self._top = (*names.roots, names.kubepods, *names.tiers.values())
+        self._suspects = suspects
         self._last: Wanted | None = None
         self._doubt = _Doubt()
         self._lock = ExitStack()
@@ -96,18 +110,18 @@ class KernelEnforcer:
         run = Pass(self._driver, self._clock, self._observe, errors.append)
         if uids is None:
             self._doubt.add_changes(self._last, wanted)
-            doubt = _Doubt(node=True, pods=self._doubt.pods)
-        else:
-            doubt = _Doubt(pods={uid: [] for uid in uids})
         try:
             self._driver.settle()
-            self._converge(run, wanted, doubt, orphans=uids is None)
+            doubt = self._periodic_doubt(wanted) if uids is None else _Doubt.about(uids)
+            self._converge(run, wanted, doubt, periodic=uids is None)
         except CgroupError as error:
             errors.append(error)
         else:
             if uids is None:
                 # Even after errors: a pod that cannot be repaired must not fail others' admission.
                 self._last, self._doubt = wanted, _Doubt()
+                if not errors:
+                    self._suspects.acquit(wanted)
         return Repairs(run.changed, errors)
 
     def inspect(self, wanted: Wanted, uid: str) -> list[Comparison]:
@@ -131,7 +145,7 @@ class KernelEnforcer:
         if pid <= 1 or pid == os.getpid():
             raise CgroupError(f"cannot move process {pid} to {path}: it is not a workload")
         values = self._layout.container(wanted, grant, container_name)
-        self._converge(self._pass(), wanted, _Doubt(pods={uid: []}))
+        self._converge(self._pass(), wanted, _Doubt.about([uid]))
         self._driver.prepare(path, pid, values)
         self._pass().run({path: values}, create=[path])
         self._driver.attach(path, pid)
@@ -167,36 +181,46 @@ class KernelEnforcer:
 
     def close(self) -> None:
         self._lock.close()
+        self._suspects.close()
         self._driver.close()
 
     def _pass(self) -> Pass:
         return Pass(self._driver, self._clock, self._observe)
 
-    def _converge(self, run: Pass, wanted: Wanted, doubt: _Doubt, *, orphans: bool = False) -> None:
-        if doubt.node:
+    def _periodic_doubt(self, wanted: Wanted) -> _Doubt:
+        suspects = self._suspects.find(wanted)
+        if suspects is None or self._doubt != _Doubt():
+            return _Doubt(node=True, pods=self._doubt.pods)
+        return _Doubt.about(suspects)
+
+    def _converge(
+        self, run: Pass, wanted: Wanted, doubt: _Doubt, *, periodic: bool = False
+    ) -> None:
+        if doubt.node or periodic:
             self._check_online(wanted)
+        if doubt.node:
             self._claim()
         tree = self._top_in_doubt(wanted, doubt)
         create = set(self._top) if doubt.node and self._standalone else set()
         for uid, grant in wanted.pods.items():
-            with run.step():
-                if doubt.node or uid in doubt.pods:
+            if doubt.node or uid in doubt.pods:
+                with run.step():
                     tree |= self._survey.pod(wanted, grant)
                     create |= self._own_cgroups(grant.pod, self._driver.empty_containers)
-                elif doubt.pool and self._survey.follows_pool(grant.pod.qos):
+            elif doubt.pool and self._survey.follows_pool(grant.pod.qos):
+                with run.step():
                     tree |= self._survey.pod(wanted, grant, cpus_only=True)
         remove = self._departed(wanted, doubt)
-        if doubt.node or doubt.pool:
-            for path in self._survey.unknown_pods(wanted, everywhere=doubt.node):
-                with run.step():
-                    if orphans and self._is_orphan(path):
-                        remove.add(path)
-                    elif path not in remove:
-                        tree |= self._survey.unknown_pod(wanted, path)
+        for path in self._unknown_pods_in_doubt(wanted, doubt):
+            with run.step():
+                if periodic and self._is_orphan(path):
+                    remove.add(path)
+                elif path not in remove:
+                    tree |= self._survey.unknown_pod(wanted, path)
         run.run(tree, create, sorted(remove))
         if doubt.node and run.changed:
             self._claim()
-        if doubt.node and self.version == 1:
+        if (doubt.node or periodic) and self.version == 1:
             for path, pid in self._driver.bring_back(tree):
                 run.changed.append(Repair(path, "process", f"{pid} outside", f"{pid} inside"))
 
@@ -210,6 +234,11 @@ class KernelEnforcer:
             cpus = wanted.pool if doubt.pool else None
             tree[self._names.tiers[QosClass.BURSTABLE]] = Values(cpus, limits=weight)
         return tree
+
+    def _unknown_pods_in_doubt(self, wanted: Wanted, doubt: _Doubt) -> list[str]:
+        if not doubt.node and not doubt.pool:
+            return []
+        return self._survey.unknown_pods(wanted, everywhere=doubt.node)
 
     def _own_cgroups(self, pod: Pod, with_containers: bool = True) -> set[str]:
         if not self._standalone:

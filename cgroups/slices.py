@@ -36,7 +36,7 @@ class Slices(Cgroupfs):
         if self.mounts.systemd is None:
             raise CgroupError("systemd's cgroup hierarchy is not mounted: is systemd running?")
         self._units = self.mounts.systemd
-        self._hierarchies = tuple(dict.fromkeys((self._units, *self.mounts.all)))
+        self.hierarchies = tuple(dict.fromkeys((self._units, *self.mounts.all)))
         self._may_save = True
         with asking("use the systemd cgroup driver"):
             self._manager = Manager(bus, clock)
@@ -77,7 +77,7 @@ class Slices(Cgroupfs):
             self._start(cgroup, {})
         if not self._is_running(cgroup):
             raise CgroupError(f"cannot create {cgroup}: its unit has stopped")
-        self._make_folders(cgroup, self._hierarchies)
+        self._make_folders(cgroup, self.hierarchies)
 
     def remove(self, cgroup: str) -> None:
         self.kill(cgroup)

@@ -1,5 +1,6 @@
 """One way to drive an enforcer on every back end, fake or real, and to play the kubelet there."""
 
+import socket
 import subprocess
 import sys
 import time
@@ -23,6 +24,9 @@ from support.tap import Tap
 from support.waiting import wait_until
 
 FAKES = ["fake-v1-cgroupfs", "fake-v2-cgroupfs", "fake-v1-systemd", "fake-v2-systemd"]
+# A real systemd is put through reloads, so only the test node's is used.
+IN_TEST_NODE = socket.gethostname() == "test-node"
+REAL = ["real-cgroupfs", "real-systemd"] if IN_TEST_NODE else ["real-cgroupfs"]
 
 
 def grant(pod, ids=None, **cpus):

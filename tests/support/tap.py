@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 from corelet.systemd.bus import BusError
 
-_HARMLESS = {"read", "attribute", "mode", "folders", "lock", "Ping", "Get", "GetUnit", "GetJob"}
+_HARMLESS = {
+    *("read", "attribute", "mode", "folders", "lock", "watch"),
+    *("Ping", "Get", "GetUnit", "GetJob"),
+}
 
 
 @dataclass(frozen=True)

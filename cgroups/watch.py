@@ -1,0 +1,104 @@
+"""Hearing from the kernel, through inotify, which cgroups were written to, made or removed."""
+
+import errno
+from contextlib import suppress
+from typing import Final
+
+from inotify_simple import INotify, flags
+
+from .cgroupfs import Cgroupfs
+from .errors import CgroupError
+from .files import Files
+from .mounts import attempt, if_present
+from .names import ancestors_of
+
+WATCH_LIMIT: Final = "/proc/sys/fs/inotify/max_user_watches"
+
+_SHARE_OF_LIMIT = 4
+"""The limit is for all of root's processes, and a kubelet that gets no watch exits."""
+_COMES_OR_GOES = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO
+_EVENTS = _COMES_OR_GOES | flags.MODIFY | flags.ATTRIB
+
+
+class Watch:
+    """Watches each folder in and below `top`. If it cannot, it says that all may have changed."""
+
+    def __init__(self, files: Files, driver: Cgroupfs, top: str) -> None:
+        self._files = files
+        self._driver = driver
+        self._top = top
+        self._cgroups: dict[int, str] = {}
+        """By watch descriptor."""
+        self._unwatched = {top}
+        self._most = 0
+        self._inotify: INotify | None = None
+        self._closed = False
+
+    def disturbed(self) -> set[str]:
+        """Return the cgroups in or below which something may have changed since the last call."""
+        if self._closed:
+            return {self._top}
+        try:
+            inotify = self._inotify or self._open()
+            changed = self._read_events(inotify) | self._unwatched
+            if self._top_is_new():
+                self._unwatched = changed = {self._top}
+            self._watch_anew(inotify, self._unwatched)
+        except CgroupError as error:
+            if error.errno == errno.ETIMEDOUT:
+                raise
+            if error.errno == errno.ENOSPC:
+                self.close()
+            return {self._top}
+        self._unwatched = set()
+        return changed
+
+    def close(self) -> None:
+        """Give every watch back, for good."""
+        if self._inotify is not None:
+            self._inotify.close()
+        self._inotify, self._cgroups, self._closed = None, {}, True
+
+    def _open(self) -> INotify:
+        limit = attempt(f"read {WATCH_LIMIT}", self._files.read, WATCH_LIMIT)
+        self._most = int(limit) // _SHARE_OF_LIMIT
+        self._inotify = attempt("use inotify", INotify)
+        return self._inotify
+
+    def _read_events(self, inotify: INotify) -> set[str]:
+        changed: set[str] = set()
+        for descriptor, mask, _, name in inotify.read(timeout=0):
+            if mask & flags.Q_OVERFLOW:
+                self._unwatched.add(self._top)
+            elif (cgroup := self._cgroups.get(descriptor)) is None:
+                continue
+            elif mask & flags.ISDIR and name:
+                (self._unwatched if mask & _COMES_OR_GOES else changed).add(f"{cgroup}/{name}")
+            elif ".events" not in name:  # The kernel's own counters, such as memory.events.
+                changed.add(cgroup)
+        return changed
+
+    def _top_is_new(self) -> bool:
+        """Nothing above it is watched. But a folder that is watched keeps its descriptor."""
+        found = {self._add(mount + self._top) for mount in self._driver.hierarchies}
+        return not found - {None} <= self._cgroups.keys()
+
+    def _watch_anew(self, inotify: INotify, tops: set[str]) -> None:
+        # Older kernels keep the watch of a cgroup that has been removed.
+        for descriptor, cgroup in list(self._cgroups.items()) if tops else ():
+            if cgroup in tops or not tops.isdisjoint(ancestors_of(cgroup)):
+                del self._cgroups[descriptor]
+                with suppress(OSError):
+                    inotify.rm_watch(descriptor)
+        for mount in self._driver.hierarchies:
+            pending = list(tops)
+            for cgroup in pending:
+                # The watch comes first, so that a child is either listed or announced.
+                if (added := self._add(mount + cgroup)) is not None:
+                    self._cgroups[added] = cgroup
+                    pending += self._driver.children(cgroup, [mount])
+
+    def _add(self, folder: str) -> int | None:
+        if len(self._cgroups) >= self._most:
+            raise CgroupError(f"cannot watch {folder}: too many watches", errno=errno.ENOSPC)
+        return if_present(f"watch {folder}", self._files.watch, folder, self._inotify, _EVENTS)
