@@ -102,9 +102,11 @@ class Ledger:
     @property
     def shared_cpus(self) -> CpuSet:
         """Where shared containers run: the pool, unless it is empty, which no cpuset may be."""
+        if self.pool:
+            return self.pool
         online = self.settings.topology.online
         spare = online - self.held - self.settings.withheld
-        return self.pool or spare or online & self.settings.reserved or online
+        return spare or online & self.settings.reserved or online
 
     @cached_property
     def live(self) -> tuple[Entry, ...]:
@@ -166,6 +168,13 @@ class Ledger:
         for uid in in_order:
             if (new := self.entries.get(uid)) and (old := before.entries.get(uid)) is not new:
                 yield old, new
+
+    def settled_since(self, before: "Ledger") -> int:
+        """Return a number of entries, counted from the first, that are just as they were."""
+        touched = () if self.entries is before.entries else self._touched_since(before)
+        if before.entries.keys().isdisjoint(touched):
+            return len(before.entries)
+        return next(place for place, uid in enumerate(before.entries) if uid in touched)
 
     def departed_since(self, before: "Ledger") -> list[str]:
         """Return the UIDs of the pods that were live and are not."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Final, final
 
 from ..kube.errors import InputError
@@ -58,15 +59,7 @@ class CpuSet:
         return cls(mask)
 
     def __str__(self) -> str:
-        parts = []
-        rest = self.mask
-        while rest:
-            lowest = rest & -rest
-            carried = rest + lowest  # The carry clears the lowest run and sets the bit above it.
-            first, last = lowest.bit_length() - 1, (carried & -carried).bit_length() - 2
-            parts.append(str(first) if first == last else f"{first}-{last}")
-            rest &= carried
-        return ",".join(parts)
+        return _as_list(self.mask)
 
     def __repr__(self) -> str:
         return f"CpuSet.parse('{self}')"
@@ -107,6 +100,18 @@ class CpuSet:
 
 
 NO_CPUS: Final = CpuSet()
+
+
+@lru_cache(maxsize=64)  # A new pool goes into the state file, the log and the reply.
+def _as_list(rest: int) -> str:
+    parts = []
+    while rest:
+        lowest = rest & -rest
+        carried = rest + lowest  # The carry clears the lowest run and sets the bit above it.
+        first, last = lowest.bit_length() - 1, (carried & -carried).bit_length() - 2
+        parts.append(str(first) if first == last else f"{first}-{last}")
+        rest &= carried
+    return ",".join(parts)
 
 
 def _invalid(text: str, cause: str) -> CpuSetError:

@@ -1,7 +1,7 @@
 """What every gRPC call has in common: reaching the writer, and turning errors into statuses."""
 
 import functools
-import threading
+import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
@@ -106,10 +106,10 @@ class Calls:
 
 def wait_for(context: grpc.ServicerContext, future: Future[_T]) -> _T:
     """Wait for the writer. If the caller gives up first, work that has not begun is dropped."""
-    over = threading.Event()
-    future.add_done_callback(lambda _: over.set())
-    if context.add_callback(over.set):
-        over.wait()
+    endings = queue.SimpleQueue[object]()
+    future.add_done_callback(endings.put)
+    if context.add_callback(functools.partial(endings.put, None)):
+        endings.get()
     if not future.done():
         future.cancel()
         raise CancelledError("the caller has gone")

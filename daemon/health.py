@@ -1,8 +1,9 @@
 """Whether the daemon is well, and if not, why."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2
@@ -27,6 +28,7 @@ class Health(health.HealthServicer):
         self._serving: bool | None = None
         self._started = False
         self._refreshing = threading.Lock()
+        self._watched = threading.Event()
         self.sources: list[Callable[[], Iterable[str]]] = [
             lambda: () if self._started else ["the daemon is starting"],
             self.stalls,
@@ -51,6 +53,13 @@ class Health(health.HealthServicer):
                 for service in (health.OVERALL_HEALTH, SERVICE):
                     self.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
 
+    def keep_watchers_told(self) -> NoReturn:
+        """Most daemons never have a watcher, and then this never wakes."""
+        self._watched.wait()
+        while True:
+            time.sleep(1)
+            self.refresh()
+
     def Check(self, request: Any, context: grpc.ServicerContext) -> Any:
         self.refresh()
         return super().Check(request, context)
@@ -59,4 +68,6 @@ class Health(health.HealthServicer):
         self, request: Any, context: grpc.ServicerContext, send_response_callback: Any = None
     ) -> Any:
         self._streams.enter(context)
+        self.refresh()
+        self._watched.set()
         return super().Watch(request, context, send_response_callback)

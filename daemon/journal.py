@@ -109,15 +109,19 @@ class Journal:
     @contextmanager
     def saving(self) -> Iterator[None]:
         started = time.perf_counter()
-        with self._metrics.save_errors.count_exceptions():
+        try:
             yield
+        except Exception:
+            self._metrics.save_errors.inc()
+            raise
         self._metrics.save_seconds.observe(time.perf_counter() - started)
 
     def _count_grants(self, old: Entry | None, new: Entry, settings: Settings) -> None:
         metrics, policy = self._metrics, settings.policy
         had = old.granted if old else {}
         grants = [cpus for name, cpus in new.granted.items() if cpus != had.get(name)]
-        metrics.reused_cpus.inc(len(_reused(new) - (_reused(old) if old else NO_CPUS)))
+        if len(new.granted) > 1:
+            metrics.reused_cpus.inc(len(_reused(new) - (_reused(old) if old else NO_CPUS)))
         for cpus in grants:
             if policy.full_pcpus_only:
                 metrics.aligned.inc("container", "physical_cpu")

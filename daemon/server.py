@@ -1,5 +1,6 @@
 """Starting the daemon, running it, and stopping it."""
 
+import gc
 import os
 import signal
 import threading
@@ -60,11 +61,13 @@ MAX_CALLS: Final = 1024
 MAX_MESSAGE_BYTES: Final = 16 << 20
 GRACE_SECONDS: Final = 5
 
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # At Python's 700, most admissions would pay for one.
 _log = structlog.get_logger()
 
 
 def serve(options: Options) -> None:
     """Run until SIGTERM or SIGINT. The caller has blocked SIGNALS before any thread started."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     config, hardware = load_config(options.config), Hardware(options.topology)
     address = parse_address(options.metrics_address) if options.metrics_address else None
     driver = options.cgroup_driver or config.cgroup_driver or default_driver()
@@ -96,6 +99,7 @@ def serve(options: Options) -> None:
             _log.error("problem", subject="cgroups", cause=problem)
         engine = Engine(resumed.ledger, store, enforcer, journal)
         writer = Writer(engine)
+        writer.after_work.append(folder.reclaim)
         upkeep = Upkeep(options, config, hardware, engine, writer)
         metrics.reload_succeeded.set_function(lambda: upkeep.last_reload_succeeded)
         health = Health(engine, writer)
@@ -207,15 +211,9 @@ def _run_until_stopped(writer: Writer, upkeep: Upkeep, health: Health) -> None:
         writer.every(lambda: timeout / 4, lambda: notifier.send("WATCHDOG=1"))
     notifier.send("READY=1")
     upkeep.listen_for_hotplug()
-    threading.Thread(target=_keep_fresh, args=(health,), name="health", daemon=True).start()
+    threading.Thread(target=health.keep_watchers_told, name="health", daemon=True).start()
     # Not sigtimedwait, which makes a signal up if its time runs out while the process is frozen.
     while signal.sigwait(SIGNALS) == signal.SIGHUP:
         notifier.send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
         writer.call(upkeep.reload).add_done_callback(lambda _: notifier.send("READY=1"))
     notifier.send("STOPPING=1")
-
-
-def _keep_fresh(health: Health) -> None:
-    while True:
-        time.sleep(1)
-        health.refresh()

@@ -27,13 +27,13 @@ class Projection:
         return Wanted(node_limits(ledger.settings), ledger.shared_cpus, pods, isolation)
 
 
-def grant(entry: Entry) -> PodGrant:
+def grant(entry: Entry, record: bytes = b"") -> PodGrant:
     ids = {name: id_ for name, id_ in entry.container_ids.items() if id_}
-    return PodGrant(entry.pod, entry.granted, ids)
+    return PodGrant(entry.pod, entry.granted, ids, record=record)
 
 
 def _recorded(entry: Entry) -> PodGrant | None:
-    return replace(grant(entry), record=encode_entry(entry)) if entry.live else None
+    return grant(entry, encode_entry(entry)) if entry.live else None
 
 
 def node_limits(settings: Settings) -> NodeLimits:

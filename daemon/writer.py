@@ -34,6 +34,8 @@ class Writer:
     def __init__(self, engine: Engine) -> None:
         self.before_requests: list[Callable[[], None]] = []
         """Each is called before a batch of requests is decided. An error fails the batch."""
+        self.after_work: list[Callable[[], None]] = []
+        """Each is called once the replies are on their way, before the writer waits for more."""
         self._engine = engine
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         # Its clock stands still while timers run, so that slow ones cannot shut requests out.
@@ -59,7 +61,7 @@ class Writer:
         return self._enqueue(_Job(work))
 
     def after(self, seconds: float, work: Callable[[], object]) -> None:
-        self._timers.enterabs(time.monotonic() + seconds, 0, self._run_timer, (work,))
+        self._timers.enterabs(time.monotonic() + seconds, 0, self._run_unasked, (work,))
         self.call(lambda: None)  # The writer may be asleep until a later timer.
 
     def every(self, seconds: Callable[[], float], work: Callable[[], object]) -> None:
@@ -82,7 +84,10 @@ class Writer:
 
     def _run(self) -> None:
         while not self._stopping:
-            jobs = self._take(self._run_due_timers())
+            timeout = self._run_due_timers()
+            for tidy in self.after_work:
+                self._run_unasked(tidy)
+            jobs = self._take(timeout)
             for are_requests, run in itertools.groupby(jobs, lambda j: isinstance(j.work, Request)):
                 live = [job for job in run if job.future.set_running_or_notify_cancel()]
                 for batch in [live] if are_requests and live else [[job] for job in live]:
@@ -129,7 +134,7 @@ class Writer:
             else:
                 job.future.set_result(outcome)
 
-    def _run_timer(self, work: Callable[[], object]) -> None:
+    def _run_unasked(self, work: Callable[[], object]) -> None:
         with self._busy():
             try:
                 work()

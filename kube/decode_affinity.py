@@ -31,8 +31,10 @@ def read_terms(
     `expanded` says that an API server has added the pod's labels to the selectors in the spec.
     """
     affinity = template["spec"]["affinity"]
-    slips.only(affinity, ("nodeAffinity", *SIDES.values()))
-    terms = list(_terms(affinity, {} if expanded else labels, slips))
+    terms: list[Term] = []
+    if affinity.given:
+        slips.only(affinity, ("nodeAffinity", *SIDES.values()))
+        terms += _terms(affinity, {} if expanded else labels, slips)
     annotation = template["metadata"]["annotations"][AFFINITY_ANNOTATION]
     readable = True
     if annotation.given:

@@ -61,7 +61,8 @@ class Field:
         self._key = key
 
     def __getitem__(self, key: str) -> "Field":
-        return Field(self.mapping().get(key), self, self.warnings, key)
+        mapping = self.value if isinstance(self.value, dict) else self.mapping()
+        return Field(mapping.get(key), self, self.warnings, key)
 
     @property
     def given(self) -> bool:

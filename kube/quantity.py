@@ -36,11 +36,12 @@ class _Family(Enum):
 class Quantity:
     """An immutable amount, exact to 10^-9. `Quantity()` is zero; spelling never affects `==`."""
 
-    __slots__ = ("_family", "_nanos")
+    __slots__ = ("_family", "_nanos", "_text")
 
     def __init__(self, nanos: int = 0, family: _Family = _Family.DECIMAL) -> None:
         self._nanos: Final = nanos
         self._family: Final = family
+        self._text = ""
 
     @classmethod
     def of(cls, units: int) -> "Quantity":
@@ -90,6 +91,10 @@ class Quantity:
         return self if self._family is _Family.DECIMAL else Quantity.parse(str(self))
 
     def __str__(self) -> str:
+        self._text = self._text or self._spelt()
+        return self._text
+
+    def _spelt(self) -> str:
         if not self._nanos:
             return "0"
         if self._family is _Family.BINARY and self.is_whole and abs(self.value) >= 1024:

@@ -41,28 +41,30 @@ class _File(msgspec.Struct, rename="camel"):
 class Listing(NamedTuple):
     """One pod's part of a V2 file, which can be kept from one file to the next."""
 
-    cpus: Mapping[str, str]
+    written_as: bytes
     hashed_as: str
 
     @classmethod
     def of(cls, uid: str, cpus: Mapping[str, str]) -> Self:
-        return cls(dict(sorted(cpus.items())), f"{uid}:{_go(cpus)}")
+        return cls(msgspec.json.encode({uid: cpus}, order="sorted")[1:-1], f"{uid}:{_go(cpus)}")
 
 
 def kubelet_keys(
     policy: str, pool: str, entries: Mapping[str, Mapping[str, str]]
 ) -> dict[str, Any]:
     """Return the keys of a V2 file, in the kubelet's order."""
-    return listed_keys(policy, pool, {uid: Listing.of(uid, cpus) for uid, cpus in entries.items()})
+    listings = {uid: Listing.of(uid, cpus) for uid, cpus in entries.items()}
+    return msgspec.json.decode(msgspec.json.encode(listed_keys(policy, pool, listings)), type=dict)
 
 
 def listed_keys(policy: str, pool: str, listings: Mapping[str, Listing]) -> dict[str, Any]:
-    ordered = {uid: listings[uid].cpus for uid in sorted(listings)}
-    hashed = " ".join([listings[uid].hashed_as for uid in ordered])
+    ordered = [listings[uid] for uid in sorted(listings)]
+    written = msgspec.Raw(b"{%b}" % b",".join([each.written_as for each in ordered]))
+    hashed = " ".join([each.hashed_as for each in ordered])
     return {
         "policyName": policy,
         "defaultCpuSet": pool,
-        **({"entries": ordered} if ordered else {}),
+        **({"entries": written} if ordered else {}),
         "checksum": _checksum(policy, pool, f"(map[string]map[string]string)map[{hashed}]"),
     }
 

@@ -1,8 +1,7 @@
 """The ledger as bytes: the kubelet's four keys, derived, and the key `corelet`, authoritative."""
 
-import operator
 from collections.abc import Mapping
-from typing import Any, Final, NamedTuple, cast
+from typing import Any, Final, cast
 
 import msgspec
 from fnv_hash_fast import fnv1a_32
@@ -22,6 +21,7 @@ from .checkpoint import Listing, decode_json, listed_keys, read_checkpoint
 from .checksum import continued
 from .errors import DamagedState, NewerState
 from .importing import imported_entries
+from .pages import Pages, escaped
 
 VERSION: Final = 1
 """Raise it when an older release could not read, or would drop, something that is now written."""
@@ -29,7 +29,6 @@ VERSION: Final = 1
 _JSON = msgspec.json.Encoder(enc_hook=str)
 _GAP: Final = b"\0"
 """JSON never holds this byte, whatever its strings do."""
-_PAGE_ENTRIES = 32
 
 
 class Site(msgspec.Struct, frozen=True):
@@ -75,28 +74,16 @@ class _SectionOnly(msgspec.Struct):
     corelet: _Section
 
 
-class _Page(NamedTuple):
-    """Some entries in a row, with the checksum of the data before them and after."""
-
-    entries: list[Entry]
-    escaped: bytes
-    before: int
-    after: int
-
-
 class Encoder:
     """Gives a series of ledgers the bytes that `encode` would, at a cost that follows the change.
 
-    The file is encoded with a gap for the entries, which go into it a page at a time. A page is
-    kept, with its checksum, until something in it or before it changes. New pods come last.
+    The file is encoded with a gap for the entries, and `Pages` fills it.
     """
 
     def __init__(self, boot_id: str) -> None:
         self._boot_id = boot_id
-        self._texts = Derived(encode_entry)
+        self._pages = Pages(encode_entry)
         self._listings = Derived(_listing)
-        self._pages: dict[int, _Page] = {}
-        """By the position of the first entry."""
         self._cluster = Cluster()
         self._objects: tuple[msgspec.Raw, ...] = ()
 
@@ -115,23 +102,11 @@ class Encoder:
             objects=cast("tuple[ClusterObject]", self._objects),
         )
         head, _, tail = _JSON.encode(saved).partition(_GAP)
-        pages, checksum = self._paged(ledger, fnv1a_32(head))
+        pages, checksum = self._pages.of(ledger, head)
         gap = cast("str", msgspec.Raw(b'"%b"' % _GAP))
         frame = _file(saved, self._listings.of(ledger), gap, continued(checksum, tail))
         opening, closing = frame.split(_GAP)
-        return b"".join([opening, _escaped(head), *pages, _escaped(tail), closing])
-
-    def _paged(self, ledger: Ledger, checksum: int) -> tuple[list[bytes], int]:
-        """Return the entries as they stand in a JSON string, and the checksum carried past them."""
-        entries, texts, pages = list(ledger.entries.values()), self._texts.of(ledger), {}
-        for start in range(0, len(entries), _PAGE_ENTRIES):
-            row, page = entries[start : start + _PAGE_ENTRIES], self._pages.get(start)
-            if page is None or page.before != checksum or not _are_same(row, page.entries):
-                text = b"," * bool(start) + b",".join([texts[entry.pod.uid] for entry in row])
-                page = _Page(row, _escaped(text), checksum, continued(checksum, text))
-            pages[start], checksum = page, page.after
-        self._pages = pages
-        return [page.escaped for page in pages.values()], checksum
+        return b"".join([opening, *pages, escaped(tail), closing])
 
 
 def encode(saved: Saved) -> bytes:
@@ -190,14 +165,6 @@ def _file(saved: Saved, listings: Mapping[str, Listing], data: str, checksum: in
     else:
         keys = listed_keys("none", "", {})
     return _JSON.encode({**keys, "corelet": _Section(VERSION, data, checksum)})
-
-
-def _are_same(these: list[Entry], those: list[Entry]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
-
-
-def _escaped(data: bytes) -> bytes:
-    return _JSON.encode(data.decode())[1:-1]
 
 
 def _listing(entry: Entry) -> Listing | None:

@@ -6,20 +6,26 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Final
+
+# Paths stay strings in a save, where making Path objects would cost as much as encoding does.
+# ruff: noqa: PTH105, PTH108
 
 MAX_STATE_BYTES: Final = 64 << 20
 TOO_LARGE: Final = f"it is larger than the limit of {MAX_STATE_BYTES >> 20} MiB"
 
 # A folder cannot be linked, and some file systems link nothing.
 _UNLINKABLE = (errno.EPERM, errno.EOPNOTSUPP)
+_HANDLE_ONLY = os.O_PATH | os.O_NOFOLLOW
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: int | None = None
+        self._unlinked = ExitStack()
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -30,18 +36,18 @@ class Folder:
         finally:
             lock, self._lock = self._lock, None
             os.close(lock)
+            self.reclaim()
 
     def read(self, name: str) -> bytes:
         # Without O_NONBLOCK, opening a pipe would wait for a writer.
-        descriptor = os.open(self.path / name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        descriptor = os.open(self._at(name), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.EINVAL, "it is not a regular file")
             if status.st_size > MAX_STATE_BYTES:
                 raise OSError(errno.EFBIG, TOO_LARGE)
-            with open(descriptor, "rb", buffering=0, closefd=False) as file:
-                return file.read()
+            return b"".join(iter(partial(os.read, descriptor, status.st_size + 1), b""))
         finally:
             os.close(descriptor)
 
@@ -52,7 +58,8 @@ class Folder:
             old, self._lock = self._lock, self._make_and_lock()
             os.close(old)
         self.unlink(name)
-        return os.open(self.path / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        self.reclaim()
+        return os.open(self._at(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
 
     def write(self, descriptor: int, data: bytes) -> None:
         rest = memoryview(data)
@@ -66,17 +73,28 @@ class Folder:
         os.close(descriptor)
 
     def rename(self, old: str, new: str) -> None:
-        (self.path / old).replace(self.path / new)
+        os.replace(self._at(old), self._at(new))
 
     def link(self, old: str, new: str) -> None:
-        os.link(self.path / old, self.path / new, follow_symlinks=False)
+        os.link(self._at(old), self._at(new), follow_symlinks=False)
 
     def unlink(self, name: str) -> None:
-        (self.path / name).unlink(missing_ok=True)
+        """In a held folder, the file's blocks are freed only by `reclaim`, or the next save."""
+        with suppress(FileNotFoundError):
+            if self._lock is not None:
+                self._unlinked.callback(os.close, os.open(self._at(name), _HANDLE_ONLY))
+            os.unlink(self._at(name))
+
+    def reclaim(self) -> None:
+        """Free what has been unlinked. That is a fifth of a save, and no reply need wait for it."""
+        self._unlinked.close()
 
     def sync_names(self) -> None:
         """Make renames, links and unlinks durable."""
         _sync_folder(self.path)
+
+    def _at(self, name: str) -> str:
+        return f"{self.path}/{name}"
 
     def _make_and_lock(self) -> int:
         missing = [path for path in (self.path, *self.path.parents) if not path.exists()]

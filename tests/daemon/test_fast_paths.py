@@ -104,3 +104,19 @@ def test_a_used_encoder_writes_the_same_bytes_for_many_pages_of_pods(changes, wi
         data = encoder.encode(ledger)
         assert decode(data).entries == tuple(ledger.entries.values())
         assert data == encode(decode(data))
+
+
+@given(histories())
+def test_entries_that_count_as_settled_are_the_same_and_in_the_same_place(ledgers):
+    for before in ledgers:
+        for after in ledgers:
+            count = after.settled_since(before)
+            old, new = (list(map(id, each.entries.values()))[:count] for each in (before, after))
+            assert old == new
+            assert len(new) == count
+
+
+def test_an_admission_leaves_every_earlier_entry_settled():
+    before = EMPTY.put_all(map(Entry, PODS))
+    assert before.put(Entry(pod("new"))).settled_since(before) == len(PODS)
+    assert before.without(PODS[2].uid).settled_since(before) == 2

@@ -1,12 +1,14 @@
 """The daemon as a process: starting, stopping, and its standard services."""
 
 import json
+import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import urllib.error
+from pathlib import Path
 
 import grpc
 import pytest
@@ -40,6 +42,29 @@ def test_pods_survive_a_restart(start_daemon, how, status):
         next(stream)
     assert daemon.socket.exists() == (how == signal.SIGKILL)
     assert daemon.start().cpus() == {"a": {"init": "1", "main": "1,5"}}
+
+
+def test_an_idle_daemon_holds_on_to_no_replaced_state_file(start_daemon):
+    daemon = start_daemon()
+    for name in "abc":
+        daemon.client.admit_pod(manifest(name, 1))
+
+    def deleted():
+        files = map(os.readlink, Path(f"/proc/{daemon.process.pid}/fd").iterdir())
+        return [file for file in files if file.endswith(".previous (deleted)")]
+
+    wait_for_value(deleted, [], seconds=5, despite=FileNotFoundError)
+
+
+def test_a_health_watcher_hears_of_a_problem_that_nobody_asks_about(start_daemon):
+    daemon = start_daemon()
+    with grpc.insecure_channel(f"unix:{daemon.socket}") as channel:
+        verdicts = HealthStub(channel).Watch(HealthCheckRequest(), timeout=30)
+        assert next(verdicts).status == HealthCheckResponse.SERVING
+        daemon.state_file.with_suffix(".new").mkdir()  # No draft can be made.
+        with pytest.raises(CoreletError):
+            daemon.client.admit_pod(manifest("a", 1))
+        assert next(verdicts).status == HealthCheckResponse.NOT_SERVING
 
 
 def test_a_second_daemon_is_refused(start_daemon, tmp_path):
