@@ -1,4 +1,4 @@
-"""Run the benchmarks that are named, or all that need no preparation."""
+"""Run the benchmarks that are named, or all of them."""
 
 import importlib
 import os
@@ -20,6 +20,8 @@ NAMES = (
     "affinity",
     "leaks",
     "scale",
+    "kubelet_placing",
+    "kubelet_starting",
 )
 
 

@@ -7,9 +7,8 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 import grpc
 
@@ -21,7 +20,7 @@ from .nodes import PODS, full_node, manifest
 from .servers import Daemon, bare, scratch
 
 ROUNDS, SAMPLES = 7, 200
-CLIENTS, BURST = 32, 256
+CLIENTS, BURST, BURSTS = 32, 256, 21
 
 
 def admissions(node: Daemon) -> Iterator[float]:
@@ -35,9 +34,12 @@ def admissions(node: Daemon) -> Iterator[float]:
         yield taken
 
 
-def floor(empty_call: Callable[[], object], folder: Path, data: bytes) -> float:
+@contextmanager
+def floor(data: bytes) -> Iterator[Callable[[], float]]:
+    """Each has a server and a folder of its own, as each daemon has."""
+
     def work() -> None:
-        empty_call()
+        empty_call(b"")
         draft = os.open(draft_name, os.O_WRONLY | os.O_CREAT)
         os.write(draft, data)
         os.fsync(draft)
@@ -47,26 +49,30 @@ def floor(empty_call: Callable[[], object], folder: Path, data: bytes) -> float:
         os.fsync(names)
         os.close(names)
 
-    name, draft_name = f"{folder}/{len(data)}", f"{folder}/draft"
-    taken = seconds(work)
-    work()  # As an admission is followed by a removal.
-    return taken
+    def sample() -> float:
+        taken = seconds(work)
+        work()  # As an admission is followed by a removal.
+        return taken
 
-
-def latency(full: Daemon, tenfold: Daemon) -> None:
-    files = [node.state_file.read_bytes() for node in (full, tenfold)]
     with (
         scratch() as folder,
         bare(folder / "bare.sock", "answer", 0),
         grpc.insecure_channel(f"unix:{folder}/bare.sock") as channel,
     ):
-        empty_call = partial(channel.unary_unary(METHOD), b"")
+        empty_call = channel.unary_unary(METHOD)
+        name, draft_name = f"{folder}/file", f"{folder}/draft"
+        yield sample
+
+
+def latency(full: Daemon, tenfold: Daemon) -> None:
+    files = [node.state_file.read_bytes() for node in (full, tenfold)]
+    with floor(files[0]) as small, floor(files[1]) as large:
         samples = interleaved(
             ROUNDS * SAMPLES,
             partial(next, admissions(full)),
-            partial(floor, empty_call, folder, files[0]),
+            small,
             partial(next, admissions(tenfold)),
-            partial(floor, empty_call, folder, files[1]),
+            large,
         )
     medians = [per_round(each, SAMPLES, statistics.median) for each in samples]
     tails = [per_round(each, SAMPLES, p99) for each in samples]
@@ -84,7 +90,7 @@ def latency(full: Daemon, tenfold: Daemon) -> None:
     )
 
 
-def throughput(node: Daemon) -> None:
+def throughput(node: Daemon) -> list[str]:
     pods = [manifest(f"new-{number}", pinned=False) for number in range(BURST)]
 
     def burst(count: int) -> float:
@@ -99,16 +105,23 @@ def throughput(node: Daemon) -> None:
     with ExitStack() as stack:
         clients = [stack.enter_context(Client(node.socket)) for _ in range(CLIENTS)]
         threads = stack.enter_context(ThreadPoolExecutor(CLIENTS))
-        many, one = interleaved(ROUNDS, partial(burst, CLIENTS), partial(burst, 1))
+        many, one = interleaved(BURSTS, partial(burst, CLIENTS), partial(burst, 1))
     rates = (f"{statistics.median(each):,.0f}" for each in (many, one))
-    table(
-        ["", f"{CLIENTS} clients", "One client", "Ratio"],
-        [["Admissions a second", *rates, ratio(many, one)]],
-    )
+    return [*rates, ratio(many, one)]
+
+
+def throughputs(node: Daemon) -> Iterator[list[str]]:
+    yield ["On any CPU", *throughput(node)]
+    # As a daemon that enforces keeps to the reserved CPU. Later threads inherit this.
+    for thread in node.process.threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, [min(os.sched_getaffinity(0))])
+    yield ["On one CPU", *throughput(node)]
 
 
 def main() -> None:
     with full_node() as full:
         with full_node(10 * PODS) as tenfold:
             latency(full, tenfold)
-        throughput(full)
+        header = ["The daemon", f"Admissions a second, {CLIENTS} clients", "One client", "Ratio"]
+        table(header, throughputs(full))

@@ -5,6 +5,7 @@ bare.py SOCKET forward OTHER   passes each call's bytes to another socket, and t
 """
 
 import asyncio
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -29,7 +30,7 @@ def answer(address: str, reply: bytes) -> None:
     server = grpc.server(ThreadPoolExecutor(), [handler])
     server.add_insecure_port(address)
     server.start()
-    server.wait_for_termination()
+    signal.pause()  # wait_for_termination() wakes ten times a second.
 
 
 async def forward(address: str, other: str) -> None:

@@ -8,14 +8,14 @@ from typing import TypeVar
 _T = TypeVar("_T")
 
 
-def interleaved(rounds: int, *cases: Callable[[], _T]) -> list[list[_T]]:
+def interleaved(rounds: int, *cases: Callable[[], _T], warm_up: bool = True) -> list[list[_T]]:
     """Return each case's results. A first round warms up, and the cases take turns to go first."""
     results: list[list[_T]] = [[] for _ in cases]
-    for round_ in range(rounds + 1):
+    for round_ in range(rounds + warm_up):
         for turn in range(len(cases)):
             place = (round_ + turn) % len(cases)
             results[place].append(cases[place]())
-    return [each[1:] for each in results]
+    return [each[-rounds:] for each in results]
 
 
 def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:

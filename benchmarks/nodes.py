@@ -11,6 +11,7 @@ from corelet.admission.ledger import Ledger
 from corelet.daemon.config import load_config
 from corelet.daemon.settings import derive_settings
 from corelet.host.machine import read_machine
+from corelet.kube.pod import pod_uid
 
 from .servers import Daemon, daemon, scratch
 
@@ -20,12 +21,13 @@ PODS, PINNED = 250, 80
 
 
 def manifest(name: str, *, pinned: bool) -> str:
-    """A pod of two exclusive CPUs, or a Burstable one."""
+    """A pod of two exclusive CPUs, or a Burstable one. It has a UID, as the CLI's and shims' do."""
     resources = {"requests": {"cpu": "2m", "memory": "4Mi"}, "limits": {"memory": "64Mi"}}
     if pinned:
         resources = {"limits": {"cpu": "2", "memory": "64Mi"}}
     spec = {"containers": [{"name": "main", "image": "server:1", "resources": resources}]}
-    return json.dumps({"metadata": {"name": name, "labels": {"app": "server"}}, "spec": spec})
+    metadata = {"name": name, "uid": pod_uid("default", name), "labels": {"app": "server"}}
+    return json.dumps({"metadata": metadata, "spec": spec})
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .harness import table
-from .servers import Daemon, daemon, scratch
+from .servers import Daemon, cpu_seconds, daemon, scratch
 
 CPUS, PODS, NUMA_NODES = 96, 110, 2
 LEAST_SECONDS = 1.0
@@ -40,8 +40,8 @@ def pod(number: int) -> dict[str, Any]:
 
 
 def cost(node: Daemon, work: Callable[[], object]) -> float:
-    start, repeats = node.cpu_seconds(), 0
-    while (spent := node.cpu_seconds() - start) < LEAST_SECONDS:
+    start, repeats = cpu_seconds(node.process), 0
+    while (spent := cpu_seconds(node.process) - start) < LEAST_SECONDS:
         work()
         repeats += 1
     return spent / repeats
@@ -62,14 +62,14 @@ def measure(folder: Path, times: int) -> dict[str, float]:
 
     def restart() -> float:
         with serving() as restarted:
-            return restarted.cpu_seconds()
+            return cpu_seconds(restarted.process)
 
     with serving() as node:
-        start = node.cpu_seconds()
+        start = cpu_seconds(node.process)
         for number in range(count):
             node.admit(pod(number))
         figures = {
-            "Admitting every pod": node.cpu_seconds() - start,
+            "Admitting every pod": cpu_seconds(node.process) - start,
             "One more admission and its release": cost(
                 node, lambda: node.client.remove_pod(node.admit(pod(3 * count)))
             ),

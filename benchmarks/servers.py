@@ -19,6 +19,7 @@ from corelet.proto.client import Client
 
 CORELET = (sys.executable, "-P", "-m", "corelet.cli")
 PATIENCE_SECONDS = 120
+_SCHEDULER_CLOCK = 2  # With the pid, it makes the id that clock_getcpuclockid(3) gives.
 
 
 class Daemon(NamedTuple):
@@ -34,8 +35,16 @@ class Daemon(NamedTuple):
             sys.exit(f"{reply.reason}: {reply.message}")
         return reply.pod_uid
 
-    def cpu_seconds(self) -> float:
-        return sum(self.process.cpu_times()[:2])
+    @property
+    def metrics_url(self) -> str:
+        with self.socket.with_suffix(".log").open() as log:
+            serving = next(line for line in map(json.loads, log) if line["event"] == "serving")
+        return f"http://{serving['metrics']}"
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    """By the process's own clock, since /proc counts in steps of 10 ms."""
+    return time.clock_gettime(~process.pid << 3 | _SCHEDULER_CLOCK)
 
 
 @contextmanager

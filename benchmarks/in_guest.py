@@ -1,0 +1,30 @@
+"""Running a benchmark inside the test node, where alone a kubelet may be started."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from urllib.request import urlopen
+
+
+def in_test_node(name: str, measure: Callable[[], None], *shapes: str) -> None:
+    """Outside, boot a guest of each shape and run the benchmark `name` there. Inside, measure."""
+    if socket.gethostname() == "test-node":
+        measure()
+    elif os.geteuid() != 0:
+        print("Not run: the test node needs root.")
+    else:
+        # The guest's /tmp is in memory, and the kubelet saves to the disk.
+        inside = ["env", "PYTHONPATH=tests", "TMPDIR=/var/tmp", "python", "-m", "benchmarks", name]
+        for shape in shapes:
+            guest = [sys.executable, "-P", "-m", "guest", f"--shape={shape}", "shell"]
+            subprocess.run([*guest, *inside], stdin=subprocess.DEVNULL, check=True)
+
+
+def scrape(url: str) -> dict[str, float]:
+    """Return the sums and counts of a server's histograms, by their names with any labels."""
+    with urlopen(f"{url}/metrics", timeout=300) as reply:
+        lines = [line for line in reply if b"_sum" in line or b"_count" in line]
+    samples = (line.decode().rpartition(" ") for line in lines if not line.startswith(b"#"))
+    return {name: float(value) for name, _, value in samples}
