@@ -1,6 +1,7 @@
 """Choosing and opening a cgroup driver."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ..kube.errors import InputError
@@ -26,6 +27,7 @@ def open_enforcer(
     *,
     standalone: bool,
     observe: Observer,
+    warn: Callable[[str], None] = lambda text: None,
     files: Files | None = None,
     bus: Bus | None = None,
     clock: Clock = time,
@@ -44,5 +46,5 @@ def open_enforcer(
         backend = Slices(files, clock, bus or Bus())
     else:
         raise InputError(f"unknown cgroup driver {driver!r}: expected cgroupfs, systemd or none")
-    suspects = Suspects(Watch(files, backend, names.kubepods), backend, names)
+    suspects = Suspects(Watch(files, backend, names.kubepods, warn), backend, names)
     return KernelEnforcer(backend, names, suspects, clock, observe, standalone=standalone)

@@ -113,14 +113,15 @@ class KernelEnforcer:
         try:
             self._driver.settle()
             doubt = self._periodic_doubt(wanted) if uids is None else _Doubt.about(uids)
-            self._converge(run, wanted, doubt, periodic=uids is None)
+            strangers = self._converge(run, wanted, doubt, periodic=uids is None)
         except CgroupError as error:
             errors.append(error)
         else:
             if uids is None:
                 # Even after errors: a pod that cannot be repaired must not fail others' admission.
                 self._last, self._doubt = wanted, _Doubt()
-                if not errors:
+                # A stranger becomes an orphan when its processes end, which nothing announces.
+                if not errors and not (strangers and self._standalone):
                     self._suspects.acquit(wanted)
         return Repairs(run.changed, errors)
 
@@ -195,10 +196,10 @@ class KernelEnforcer:
 
     def _converge(
         self, run: Pass, wanted: Wanted, doubt: _Doubt, *, periodic: bool = False
-    ) -> None:
+    ) -> set[str]:
+        """Return the unknown pods that were looked at, and left in place."""
         if doubt.node or periodic:
             self._check_online(wanted)
-        if doubt.node:
             self._claim()
         tree = self._top_in_doubt(wanted, doubt)
         create = set(self._top) if doubt.node and self._standalone else set()
@@ -211,7 +212,8 @@ class KernelEnforcer:
                 with run.step():
                     tree |= self._survey.pod(wanted, grant, cpus_only=True)
         remove = self._departed(wanted, doubt)
-        for path in self._unknown_pods_in_doubt(wanted, doubt):
+        unknown = self._unknown_pods_in_doubt(wanted, doubt)
+        for path in unknown:
             with run.step():
                 if periodic and self._is_orphan(path):
                     remove.add(path)
@@ -223,6 +225,7 @@ class KernelEnforcer:
         if (doubt.node or periodic) and self.version == 1:
             for path, pid in self._driver.bring_back(tree):
                 run.changed.append(Repair(path, "process", f"{pid} outside", f"{pid} inside"))
+        return set(unknown) - remove
 
     def _top_in_doubt(self, wanted: Wanted, doubt: _Doubt) -> Tree:
         if doubt.node:

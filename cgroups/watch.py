@@ -1,6 +1,7 @@
 """Hearing from the kernel, through inotify, which cgroups were written to, made or removed."""
 
 import errno
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
@@ -16,14 +17,21 @@ WATCH_LIMIT: Final = "/proc/sys/fs/inotify/max_user_watches"
 
 _SHARE_OF_LIMIT = 4
 """The limit is for all of root's processes, and a kubelet that gets no watch exits."""
+_SHORTAGE = (
+    "too few inotify watches, so each periodic repair will read every cgroup: "
+    "raise fs.inotify.max_user_watches, and restart corelet"
+)
 _COMES_OR_GOES = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO
-_EVENTS = _COMES_OR_GOES | flags.MODIFY | flags.ATTRIB
+_EVENTS = _COMES_OR_GOES | flags.MOVE_SELF | flags.MODIFY | flags.ATTRIB
 
 
 class Watch:
     """Watches each folder in and below `top`. If it cannot, it says that all may have changed."""
 
-    def __init__(self, files: Files, driver: Cgroupfs, top: str) -> None:
+    def __init__(
+        self, files: Files, driver: Cgroupfs, top: str, warn: Callable[[str], None]
+    ) -> None:
+        self._warn = warn
         self._files = files
         self._driver = driver
         self._top = top
@@ -43,12 +51,14 @@ class Watch:
             changed = self._read_events(inotify) | self._unwatched
             if self._top_is_new():
                 self._unwatched = changed = {self._top}
-            self._watch_anew(inotify, self._unwatched)
+            if self._unwatched:
+                self._watch_anew(inotify, self._unwatched)
         except CgroupError as error:
             if error.errno == errno.ETIMEDOUT:
                 raise
             if error.errno == errno.ENOSPC:
                 self.close()
+                self._warn(_SHORTAGE)
             return {self._top}
         self._unwatched = set()
         return changed
@@ -72,6 +82,8 @@ class Watch:
                 self._unwatched.add(self._top)
             elif (cgroup := self._cgroups.get(descriptor)) is None:
                 continue
+            elif mask & flags.MOVE_SELF:
+                self._unwatched.add(cgroup)
             elif mask & flags.ISDIR and name:
                 (self._unwatched if mask & _COMES_OR_GOES else changed).add(f"{cgroup}/{name}")
             elif ".events" not in name:  # The kernel's own counters, such as memory.events.
@@ -85,7 +97,7 @@ class Watch:
 
     def _watch_anew(self, inotify: INotify, tops: set[str]) -> None:
         # Older kernels keep the watch of a cgroup that has been removed.
-        for descriptor, cgroup in list(self._cgroups.items()) if tops else ():
+        for descriptor, cgroup in list(self._cgroups.items()):
             if cgroup in tops or not tops.isdisjoint(ancestors_of(cgroup)):
                 del self._cgroups[descriptor]
                 with suppress(OSError):

@@ -156,7 +156,12 @@ def serve(options: Options) -> None:
 
 def _open_cgroups(site: Site, metrics: Metrics, standalone: bool) -> Enforcer:
     opener = partial(
-        open_enforcer, site.driver, site.root, standalone=standalone, observe=metrics.observe_cgroup
+        open_enforcer,
+        site.driver,
+        site.root,
+        standalone=standalone,
+        observe=metrics.observe_cgroup,
+        warn=_log.warning,
     )
     return opener() if site.driver == "none" else guarded(lambda files: opener(files=files))
 

@@ -1,6 +1,5 @@
 """Adding isolation to a daemon that enforces."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -10,7 +9,7 @@ import structlog
 
 from ...admission.ledger import Ledger
 from ...cgroups.enforcer import Enforcer
-from ...host.threads import affinity, confine_this_process
+from ...host.threads import confine_this_process
 from ...state.codec import Site
 from ...state.errors import DamagedState
 from ...state.originals import Originals, Records
@@ -35,8 +34,7 @@ def stay_on_reserved(engine: Engine, writer: Writer, period: Callable[[], float]
     def confine() -> None:
         # In a pod under strict-cpu-reservation its cpuset has none of them, nor any granted one.
         with suppress(OSError):
-            reserved = engine.ledger.settings.reserved
-            if reserved and affinity(os.getpid()) != reserved:  # A cpuset moves every thread.
+            if reserved := engine.ledger.settings.reserved:
                 confine_this_process(reserved)
 
     def follow(before: Ledger, after: Ledger) -> None:

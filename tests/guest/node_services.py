@@ -17,6 +17,7 @@ from .units import journal, loaded_units, systemctl, unit_property
 
 CGROUPS = Path("/sys/fs/cgroup")
 CONTAINERD_SOCKET = Path("/run/containerd/containerd.sock")
+CONTAINERD_METRICS = "127.0.0.1:1338"
 NRI_SOCKET = Path("/run/nri/nri.sock")
 KUBELET_FOLDER = Path("/var/lib/kubelet")
 KUBELET_CONFIG = KUBELET_FOLDER / "config.yaml"
@@ -43,6 +44,7 @@ KUBELET_DEFAULTS = {
 
 CONTAINERD_CONFIG = """\
 version = 2
+metrics = {{address = "{metrics}", grpc_histogram = true}}
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{image}"
 cni.bin_dir = "/usr/lib/cni"
@@ -55,7 +57,10 @@ options.SystemdCgroup = {systemd}
 
 def start_containerd(driver="systemd", **nri):
     """Start it, or restart it. `nri` has the NRI plugin's settings, such as `disable=True`."""
-    config = CONTAINERD_CONFIG.format(image=BUSYBOX_IMAGE, systemd=json.dumps(driver == "systemd"))
+    systemd = json.dumps(driver == "systemd")
+    config = CONTAINERD_CONFIG.format(
+        image=BUSYBOX_IMAGE, systemd=systemd, metrics=CONTAINERD_METRICS
+    )
     for name, value in {"disable": False, **nri}.items():
         config += f"{name} = {json.dumps(value)}\n"
     Path("/etc/containerd/config.toml").write_text(config)

@@ -40,7 +40,7 @@ class Rig:
         self.driver, self.root, self.view = driver, root, view
         self.files, self._bus, self.clock, self._stack = files, bus, clock, stack
         self.names = Names(root, systemd=driver == "systemd")
-        self.log, self.timed = [], []
+        self.log, self.timed, self.warnings = [], [], []
         self.before = lambda operation: None
 
     @property
@@ -60,6 +60,7 @@ class Rig:
             self.root,
             standalone=standalone,
             observe=lambda operation, seconds: self.timed.append(operation),
+            warn=self.warnings.append,
             files=Tap(self.files, watch),
             bus=Tap(self._bus, watch),
             clock=self.clock,

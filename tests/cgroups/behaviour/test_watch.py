@@ -119,6 +119,36 @@ def test_short_of_watches_it_gives_all_back_and_reads_everything(rig, monkeypatc
     enforcer, wanted = settled(rig)
     assert watches() == before
     assert len(pods_read(rig, enforcer, wanted)) == len(wanted.pods)
+    assert ["max_user_watches" in each for each in rig.warnings] == [True]
+
+
+def test_a_strangers_cgroup_is_removed_once_its_processes_have_ended(rig):
+    enforcer, wanted = settled(rig)
+    stranger = rig.names.pod(pod("stranger", 1))
+    rig.make(f"{stranger}/stranger.scope", pid := rig.spawn())
+    for _ in range(3):
+        assert enforcer.repair(wanted).errors == []
+    rig.end(pid)
+    assert Repair(stranger, "cgroup", "present", "absent") in enforcer.repair(wanted).fixed
+
+
+def test_a_systemd_that_stops_answering_is_reported_on_a_quiet_node(monkeypatch):
+    monkeypatch.setattr(Watch, "disturbed", lambda self: set())
+    with open_rig("fake-v2-systemd") as rig:
+        enforcer, wanted = settled(rig)
+        rig.before = lambda operation: operation.name == "Get" and operation.fail()
+        assert enforcer.repair(wanted).errors
+
+
+def test_kubepods_comes_back_at_once_after_it_is_renamed():
+    with open_rig("real-cgroupfs") as rig:
+        if rig.view.version == 2:
+            pytest.skip("only a v1 cgroup can be renamed")
+        enforcer, wanted = settled(rig)
+        folder = Path(rig.view.folder("pids", rig.names.kubepods))
+        folder.rename(f"{folder}-moved")
+        assert enforcer.repair(wanted).errors == []
+        assert folder.is_dir()
 
 
 def test_a_cpu_that_went_and_came_back_is_noticed_on_v1_though_nothing_is_announced(monkeypatch):
