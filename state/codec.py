@@ -75,7 +75,7 @@ class _SectionOnly(msgspec.Struct):
 
 
 class Encoder:
-    """Gives a series of ledgers the bytes that `encode` would, at a cost that follows the change.
+    """Gives a series of ledgers the bytes that `encode` would, but encodes each entry only once.
 
     The file is encoded with a gap for the entries, and `Pages` fills it.
     """

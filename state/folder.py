@@ -6,7 +6,6 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -47,7 +46,8 @@ class Folder:
                 raise OSError(errno.EINVAL, "it is not a regular file")
             if status.st_size > MAX_STATE_BYTES:
                 raise OSError(errno.EFBIG, TOO_LARGE)
-            return b"".join(iter(partial(os.read, descriptor, status.st_size + 1), b""))
+            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                return file.read()
         finally:
             os.close(descriptor)
 
@@ -86,7 +86,7 @@ class Folder:
             os.unlink(self._at(name))
 
     def reclaim(self) -> None:
-        """Free what has been unlinked. That is a fifth of a save, and no reply need wait for it."""
+        """Free what has been unlinked. It takes time, and no reply need wait for it."""
         self._unlinked.close()
 
     def sync_names(self) -> None:

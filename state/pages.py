@@ -16,12 +16,12 @@ from ..admission.entry import Entry
 from ..admission.ledger import Ledger
 from .checksum import continued
 
-PAGE_ENTRIES: Final = 16
+PAGE_ENTRIES: Final = 32
 
 
 class Pages:
     def __init__(self, encode_entry: Callable[[Entry], bytes]) -> None:
-        self._texts = Derived(encode_entry)
+        self._texts = Derived(lambda entry: (text := encode_entry(entry), escaped(text)))
         self._ledger: Ledger | None = None
         self._head = b""
         self._pages: list[bytes] = []
@@ -40,9 +40,10 @@ class Pages:
         from_last = islice(reversed(ledger.entries), len(ledger.entries) - kept * PAGE_ENTRIES)
         rest = [texts[uid] for uid in from_last][::-1]
         for start in range(0, len(rest), PAGE_ENTRIES):
-            text = b"," * (len(pages) > 1) + b",".join(rest[start : start + PAGE_ENTRIES])
-            pages.append(escaped(text))
-            checksums.append(continued(checksums[-1], text))
+            plain, in_string = zip(*rest[start : start + PAGE_ENTRIES], strict=True)
+            comma = b"," if len(pages) > 1 else b""
+            pages.append(comma + b",".join(in_string))
+            checksums.append(continued(checksums[-1], comma + b",".join(plain)))
         self._ledger, self._head, self._pages, self._checksums = ledger, head, pages, checksums
         return pages, checksums[-1]
 
