@@ -21,7 +21,8 @@ NAMES = (
     "leaks",
     "scale",
     "kubelet_placing",
-    "kubelet_starting",
+    "kubelet_clearing",
+    "kubelet_shims",
 )
 
 

@@ -7,8 +7,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 
 import grpc
 
@@ -31,12 +32,16 @@ def admissions(node: Daemon) -> Iterator[float]:
         pinned.append(node.admit(pod))
         taken = time.perf_counter() - started
         node.client.remove_pod(pinned.pop(chance.randrange(len(pinned))))
+        node.client.remove_pod("absent")  # The writer has tidied up by the time that it answers.
         yield taken
 
 
 @contextmanager
-def floor(data: bytes) -> Iterator[Callable[[], float]]:
-    """Each has a server and a folder of its own, as each daemon has."""
+def floor(data: bytes, *, frees_later: bool = False) -> Iterator[Callable[[], float]]:
+    """Each has a server and a folder of its own, as each daemon has.
+
+    A plain replace frees the old file's blocks. corelet leaves that until it has replied.
+    """
 
     def work() -> None:
         empty_call(b"")
@@ -50,8 +55,10 @@ def floor(data: bytes) -> Iterator[Callable[[], float]]:
         os.close(names)
 
     def sample() -> float:
-        taken = seconds(work)
-        work()  # As an admission is followed by a removal.
+        with Path(name).open() if frees_later else nullcontext():
+            taken = seconds(work)
+        work()  # As an admission is followed by a removal, and by a call that does nothing.
+        empty_call(b"")
         return taken
 
     with (
@@ -61,18 +68,24 @@ def floor(data: bytes) -> Iterator[Callable[[], float]]:
     ):
         empty_call = channel.unary_unary(METHOD)
         name, draft_name = f"{folder}/file", f"{folder}/draft"
+        work()
         yield sample
 
 
 def latency(full: Daemon, tenfold: Daemon) -> None:
     files = [node.state_file.read_bytes() for node in (full, tenfold)]
-    with floor(files[0]) as small, floor(files[1]) as large:
+    with (
+        floor(files[0]) as small,
+        floor(files[1]) as large,
+        floor(files[0], frees_later=True) as least,
+    ):
         samples = interleaved(
             ROUNDS * SAMPLES,
             partial(next, admissions(full)),
             small,
             partial(next, admissions(tenfold)),
             large,
+            least,
         )
     medians = [per_round(each, SAMPLES, statistics.median) for each in samples]
     tails = [per_round(each, SAMPLES, p99) for each in samples]
@@ -86,7 +99,8 @@ def latency(full: Daemon, tenfold: Daemon) -> None:
     table(["Pods present", "File", "Admission", "Floor", "Ratio"], rows())
     print(
         f"\nFrom {PODS} pods to {10 * PODS:,}, the median grows {ratio(medians[2], medians[0])} "
-        f"times, and the floor's {ratio(medians[3], medians[1])} times.\n"
+        f"times, and the floor's {ratio(medians[3], medians[1])} times. At {PODS}, it is "
+        f"{ratio(medians[0], medians[4])} times a floor that frees the old file afterwards.\n"
     )
 
 
@@ -120,8 +134,9 @@ def throughputs(node: Daemon) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    with full_node() as full:
-        with full_node(10 * PODS) as tenfold:
+    # Filled by one client, a daemon has as few threads as the floor's server.
+    with full_node(clients=1) as full:
+        with full_node(10 * PODS, clients=1) as tenfold:
             latency(full, tenfold)
         header = ["The daemon", f"Admissions a second, {CLIENTS} clients", "One client", "Ratio"]
         table(header, throughputs(full))

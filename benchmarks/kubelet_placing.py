@@ -14,8 +14,8 @@ from .harness import duration, interleaved, ratio, table
 from .in_guest import in_test_node, scrape
 from .servers import Daemon, daemon, scratch
 
-SHAPES = ("2x16x2", "8x4x2", "16x2x2")
-SIZES = (2, 1, 2, 4, 6, 2, 8, 4, 12, 2)
+SHAPES = ("2x16x2", "16x4x2")
+SIZES = (2, 1, 2, 4, 6, 8, 12, 2)
 """The CPUs of each pod in turn. The first warms up."""
 SETTINGS = {
     "Default": {},

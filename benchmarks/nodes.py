@@ -32,11 +32,11 @@ def manifest(name: str, *, pinned: bool) -> str:
 
 @contextmanager
 def full_node(
-    pods: int = PODS, pinned: int = PINNED, topology: Path | None = EPYC_256
+    pods: int = PODS, pinned: int = PINNED, topology: Path | None = EPYC_256, clients: int = 32
 ) -> Iterator[Daemon]:
     config = {"maxPods": 10_000, "kubeReserved": {"cpu": "100m"}}
     with scratch() as folder, daemon(folder, config, topology) as node:
-        with ThreadPoolExecutor(32) as threads:
+        with ThreadPoolExecutor(clients) as threads:
             manifests = (manifest(f"pod-{n}", pinned=n < pinned) for n in range(pods))
             list(threads.map(node.admit, manifests))
         yield node
