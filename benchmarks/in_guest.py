@@ -19,7 +19,8 @@ def in_test_node(name: str, measure: Callable[[], None], *shapes: str) -> None:
         inside = ["env", "PYTHONPATH=tests", "TMPDIR=/var/tmp", "python", "-m", "benchmarks", name]
         for shape in shapes:
             guest = [sys.executable, "-P", "-m", "guest", f"--shape={shape}", "shell"]
-            subprocess.run([*guest, *inside], stdin=subprocess.DEVNULL, check=True)
+            if status := subprocess.call([*guest, *inside], stdin=subprocess.DEVNULL):
+                sys.exit(f"{name} failed in the guest of shape {shape}, with status {status}")
 
 
 def scrape(url: str) -> dict[str, float]:

@@ -169,12 +169,13 @@ class Engine:
         if after is self.ledger:
             self._confirm_saved()
             return
+        wanted = self._wanted(after)
         try:
             self._save(self._store.save, after)
         except Exception as error:
             raise self._revert_file(error) from error.__cause__
         try:
-            self._enforcer.enforce(self._wanted(after))
+            self._enforcer.enforce(wanted)
         except Exception as error:
             self._journal.not_enforced()
             if undoable:

@@ -1,5 +1,6 @@
 """Log lines on standard error: for people on a terminal, JSON otherwise."""
 
+import json
 import os
 import sys
 from contextlib import suppress
@@ -19,7 +20,8 @@ class _Sink(structlog.WriteLogger):
 
 
 def configure_logging() -> None:
-    renderer: Processor = structlog.processors.JSONRenderer()
+    encoder = json.JSONEncoder(default=repr)  # json.dumps would make one for each line.
+    renderer: Processor = structlog.processors.JSONRenderer(lambda line, **_: encoder.encode(line))
     if sys.stderr.isatty():
         renderer = structlog.dev.ConsoleRenderer(
             colors=not os.environ.get("NO_COLOR"),

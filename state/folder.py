@@ -17,6 +17,7 @@ TOO_LARGE: Final = f"it is larger than the limit of {MAX_STATE_BYTES >> 20} MiB"
 
 # A folder cannot be linked, and some file systems link nothing.
 _UNLINKABLE = (errno.EPERM, errno.EOPNOTSUPP)
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _HANDLE_ONLY = os.O_PATH | os.O_NOFOLLOW
 
 
@@ -57,9 +58,12 @@ class Folder:
             # The folder was deleted or moved while it was held.
             old, self._lock = self._lock, self._make_and_lock()
             os.close(old)
-        self.unlink(name)
         self.reclaim()
-        return os.open(self._at(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            return os.open(self._at(name), _NEW_FILE, 0o600)
+        except FileExistsError:
+            os.unlink(self._at(name))
+            return os.open(self._at(name), _NEW_FILE, 0o600)
 
     def write(self, descriptor: int, data: bytes) -> None:
         rest = memoryview(data)

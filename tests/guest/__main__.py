@@ -14,6 +14,7 @@ from .image import image
 from .machine import PROFILES, Guest, Machine
 from .prerequisites import install_prerequisites
 from .session import keep_host_logs, session
+from .ssh import CONNECTION_LOST
 
 KEPT = cache_folder() / "kept-guest"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -91,7 +92,7 @@ def _visit(machine, action, *, keep_logs):
             with session(guest, scratch) as visit:
                 status = action(visit)
         finally:
-            if status is None or (status and keep_logs):
+            if status in (None, CONNECTION_LOST) or (status and keep_logs):
                 keep_host_logs(guest, scratch)
     sys.exit(status)
 
