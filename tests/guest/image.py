@@ -79,7 +79,7 @@ def _configure(root):
     (root / "etc/machine-id").write_text(f"{uuid.uuid4().hex}\n")
     installed = [unit for unit in DISABLED if (root / "lib/systemd/system" / unit).exists()]
     systemctl = ("chroot", root, "systemctl", "--quiet", "--root=/")
-    run(*systemctl, "enable", "systemd-networkd.service")
+    run(*systemctl, "enable", "systemd-networkd.service", "quotas.slice")
     run(*systemctl, "disable", *installed)
     run(*systemctl, "mask", *MASKED)
     # None has work to do here, and all would run at every daemon-reload.
