@@ -213,15 +213,21 @@ class Core:
 
         The daemon has already put their cgroups right. These keep the runtime from undoing that.
         """
-        taken = {}
-        for container_id, overrides in self._corrections.items():
-            found = self.inventory.find(container_id)
-            if found and not found[1].exited and container_id != but:
-                overrides.apply(found[1])
-                taken[container_id] = overrides
-        self._corrections = {}
+        self._corrections.pop(but, None)
+        taken = {each: self.take_correction(each) for each in self.to_correct()}
+        return {container_id: each for container_id, each in taken.items() if each}
+
+    def to_correct(self) -> list[str]:
         self.has_corrections.clear()
-        return taken
+        return list(self._corrections)
+
+    def take_correction(self, container_id: str) -> Overrides | None:
+        overrides = self._corrections.pop(container_id, None)
+        found = self.inventory.find(container_id)
+        if overrides is None or found is None or found[1].exited:
+            return None
+        overrides.apply(found[1])
+        return overrides
 
     async def _synchronize(self) -> None:
         described = await self._specs.describe_all(list(self.inventory))

@@ -23,8 +23,9 @@ from .core import Core
 from .cri import SERVICE, Call, Runtime, linux_of, resources_of, sandbox_of
 from .errors import CallError, RuntimeAwayError
 from .inventory import Sandbox
-from .overrides import MOUNT_POINT
+from .overrides import MOUNT_POINT, Overrides
 from .relay import Forward, Hook
+from .turns import Turn
 
 log = structlog.get_logger()
 
@@ -58,6 +59,8 @@ class Proxy:
         """The pods of which the listing in progress may be out of date."""
         self._unsure: set[str] = set()
         """The containers with an update that failed, and yet may have taken effect."""
+        self._updates: list[Turn] = []
+        """By container, so that a correction never lands on top of a later resize."""
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
@@ -158,6 +161,12 @@ class Proxy:
         return reply
 
     async def _update(self, request: cri.UpdateContainerResourcesRequest, send: Send) -> bytes:
+        async with Turn(request.container_id, self._updates):
+            return await self._update_in_turn(request, send)
+
+    async def _update_in_turn(
+        self, request: cri.UpdateContainerResourcesRequest, send: Send
+    ) -> bytes:
         container_id = request.container_id
         await self._core.link.prepare(deadline := _deadline())
         found = self._core.inventory.find(container_id)
@@ -261,14 +270,19 @@ class Proxy:
     async def _send_corrections(self) -> NoReturn:
         while True:
             await self._core.has_corrections.wait()
-            for container_id, overrides in self._core.take_corrections().items():
-                try:
-                    await self._runtime.update(container_id, overrides)
-                except grpc.aio.AioRpcError as error:
-                    self._unsure.add(container_id)
-                    log.warning("the runtime did not update a container", cause=cause_of(error))
-                # Its CPUs may have changed again while the update was on its way.
-                await self._core.check_container(container_id, _deadline())
+            for container_id in self._core.to_correct():
+                async with Turn(container_id, self._updates):
+                    if overrides := self._core.take_correction(container_id):
+                        await self._correct(container_id, overrides)
+
+    async def _correct(self, container_id: str, overrides: Overrides) -> None:
+        try:
+            await self._runtime.update(container_id, overrides)
+        except grpc.aio.AioRpcError as error:
+            self._unsure.add(container_id)
+            log.warning("the runtime did not update a container", cause=cause_of(error))
+        # Its CPUs may have changed again while the update was on its way.
+        await self._core.check_container(container_id, _deadline())
 
 
 async def _hook(

@@ -1,4 +1,4 @@
-"""The order of calls to the daemon: one at a time for each pod, and a listing all alone.
+"""The order of calls: one at a time for each pod, and a listing all alone.
 
 Calls for different pods overlap, so that one save serves them all.
 """

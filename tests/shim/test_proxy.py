@@ -140,3 +140,21 @@ def test_a_repeated_call_that_the_runtime_fails_ousts_nothing(node):
     with pytest.raises(grpc.RpcError, match="corelet: Superseded"):
         node.kubelet.start(first, app(2))
     assert (main.cpus, node.kubelet.start(first, app(2, "second")).cpus) == ("1,5", "2,6")
+
+
+def test_a_correction_does_not_land_on_top_of_a_later_resize(node):
+    found = [node.direct.run(pod(name, 2))["main"] for name in "ab"]
+    node.runtime.hold["UpdateContainerResources"] = slow = threading.Event()
+    node.start_shim()
+    wait_until(lambda: node.runtime.holding, "the first correction")
+    del node.runtime.hold["UpdateContainerResources"]
+    [waiting] = [each for each in found if each.quota > 0]
+    node.kubelet.resize(waiting, app("1500m"))
+    slow.set()
+    # Corrections go out one at a time, so this one follows any that was left.
+    last = node.direct.run(pod("c", 1))["main"]
+    node.kubelet.call("RestorePod", Empty())
+    wait_for_value(lambda: last.quota, -1)
+    sent = received(node, "UpdateContainerResources")
+    updates = map(cri.UpdateContainerResourcesRequest.FromString, sent)
+    assert [u.linux.cpu_quota for u in updates if u.container_id == waiting.id] == [150_000]
