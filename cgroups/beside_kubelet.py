@@ -9,16 +9,17 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from ..cpumanager.cpuset import CpuSet
+from ..kube.pod import Role
 from ..systemd.clock import Clock
 from .converge import Pass
 from .drivers.cgroupfs import Cgroupfs
 from .drivers.files import CgroupError
 from .drivers.names import Names, leaf_of, parse_pod_cgroup, runtime_id
 from .drivers.values import UNSET, WEIGHT, Tree, Values, weights_for
-from .drivers.wanted import PodGrant, Wanted
+from .drivers.wanted import PodGrant, Quota, Wanted
 from .enforcer import Comparison, Found, Observer, Unaccounted, compare
 from .kernel import Dirty, KernelEnforcer
-from .quotas import KubeletQuotas, QuotaRule
+from .quotas import KubeletQuotas, QuotaRule, percent_up
 from .readback import Readback
 from .watch import ChangedPods
 
@@ -186,7 +187,9 @@ class KubeletEnforcer(KernelEnforcer):
 
     def _quota_rules(self, grant: PodGrant, cpusets: Tree) -> dict[str, QuotaRule]:
         path, told = self._names.pod(grant.pod), grant.container_quotas or {}
-        rules = {path: QuotaRule(grant.pod_quotas, lifted=grant.unthrottled or grant.quota_lifted)}
+        started = {values.container for values in cpusets.values()} - {""}
+        exact = _with_room_to_start(grant, started) if self.version == 1 else grant.pod_quotas
+        rules = {path: QuotaRule(exact, lifted=grant.unthrottled or grant.quota_lifted)}
         for child, values in cpusets.items():
             name = values.container
             pinned = bool(grant.cpus.get(name))
@@ -194,6 +197,20 @@ class KubeletEnforcer(KernelEnforcer):
                 exact = (told[name],) if name in told else ()
                 rules[child] = QuotaRule(exact, lifted=pinned, container=name)
         return rules
+
+
+def _with_room_to_start(grant: PodGrant, started: set[str]) -> tuple[Quota, ...]:
+    """Return the pod's exact quotas that cannot keep a container from starting unannounced.
+
+    runc rounds the container's quota up, and v1 refuses one that is above its pod's.
+    """
+    told = grant.container_quotas or {}
+    to_come = {c.name for c in grant.pod.containers if c.role is not Role.INIT} - started
+    return tuple(
+        quota
+        for quota in grant.pod_quotas
+        if started and all(percent_up(told.get(name, quota)) <= quota.cpus for name in to_come)
+    )
 
 
 def _despite_new_cgroups(converge: Callable[[], object]) -> None:

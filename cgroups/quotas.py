@@ -140,6 +140,11 @@ class KubeletQuotas:
             self._in_memory[path] = note
 
 
+def percent_up(quota: Quota) -> Fraction:
+    """Return the CPUs that a quota comes to once it has been rounded for systemd."""
+    return Fraction(math.ceil(100 * quota.cpus), 100)
+
+
 def _kubelets(present: Quota, note: _Note | None, rule: QuotaRule) -> Quota:
     is_own = note is not None and _pair(present) in note.corelet
     if present == UNLIMITED_CPU and rule.container and rule.exact and (is_own or rule.lifted):

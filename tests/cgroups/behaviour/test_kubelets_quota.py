@@ -111,8 +111,18 @@ def test_the_pods_quota_is_lifted_while_the_runtime_writes_a_rounded_one(rig, en
 
 def test_an_unknown_childs_rounding_does_not_keep_its_pod_from_being_exact(rig, enforcer):
     levels = Levels(rig, 42_000, 42_000)
-    enforcer.enforce(rig.wanted(told(grant(POD.pod), 41_700)))
+    rig.run(POD.pod, "bb")
+    enforcer.enforce(rig.wanted(told(grant(POD.pod, {"main": "bb"}), 41_700)))
     assert levels.quotas() == (41_700, 41_700 if rig.view.version == 1 else 42_000)
+
+
+def test_a_container_can_start_with_a_rounded_quota_though_nobody_announces_it(rig, enforcer):
+    rig.write_quota(path := rig.make(rig.names.pod(POD.pod)), 42_000)
+    enforcer.enforce(wanted := rig.wanted(told(POD, 41_700, main=41_700)))
+    _, container = rig.run(POD.pod, "aa")
+    rig.write_quota(container, 42_000)
+    assert enforcer.repair(wanted).errors == []
+    assert rig.view.quota(container) == rig.view.quota(path) == "41700 100000"
 
 
 @pytest.mark.parametrize(
