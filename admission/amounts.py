@@ -19,6 +19,16 @@ def total_of(resources: Resources) -> Total:
     return Total(_milli(resources.shares, 1024, _SHARES, limit), limit, resources.period)
 
 
+def resized_total(known: Total, told: Resources) -> Total:
+    """The kubelet reads what it is not changing from the pod's cgroup, which says less.
+
+    The quota there may have been lifted, and on cgroup v2 the shares have been through a weight.
+    """
+    total, known_shares = total_of(told), known.request * 1024 // 1000
+    request = known.request if told.shares == _through_a_weight(known_shares) else total.request
+    return replace(total if total.limit else known, request=request)
+
+
 def with_resources(entry: Entry, name: str, told: Resources, *, is_resize: bool) -> Entry:
     """Return the entry with a container's amounts as told. Its CPUs are not looked at."""
     pod = entry.pod
@@ -155,6 +165,11 @@ def _milli(value: int, per_cpu: int, bounds: range, likeliest: int) -> int:
     if value <= 0 or min(max(likeliest * per_cpu // 1000, bounds[0]), bounds[-1]) == value:
         return likeliest
     return -(-min(value, bounds[-1]) * 1000 // per_cpu)
+
+
+def _through_a_weight(shares: int) -> int:
+    least, span = _SHARES[0], _SHARES[-1] - _SHARES[0]
+    return least + (max(shares, least) - least) * 9999 // span * span // 9999
 
 
 def _cpu(container: Container) -> int:

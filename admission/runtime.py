@@ -11,7 +11,15 @@ from ..cpumanager.hints import ProviderHints
 from ..kube.errors import InputError
 from ..kube.limits import MAX_CONTAINERS
 from ..kube.pod import Pod, QosClass, Role
-from .amounts import peak, with_inherited_total, with_resources, with_spec, within_total
+from .amounts import (
+    peak,
+    resized_total,
+    total_of,
+    with_inherited_total,
+    with_resources,
+    with_spec,
+    within_total,
+)
 from .blocks import with_pod_level
 from .decide import arrive, check_active, check_update, checked_put
 from .granting import grant_container, without_overlaps
@@ -79,11 +87,11 @@ def start_sandbox(ledger: Ledger, sandbox: SandboxReport) -> Ledger:
     return _despite_refusal(ledger, entry, entry.instances)
 
 
-def update_sandbox(ledger: Ledger, uid: str, sandbox_id: str, total: Total) -> Ledger:
+def update_sandbox(ledger: Ledger, uid: str, sandbox_id: str, told: Resources) -> Ledger:
     entry = ledger.entries.get(uid)
-    if entry is None or sandbox_id not in ("", entry.sandbox_id) or not total.request:
+    if entry is None or sandbox_id not in ("", entry.sandbox_id) or not total_of(told).request:
         return ledger
-    return ledger.put(entry.with_(total=total))
+    return ledger.put(entry.with_(total=resized_total(entry.total, told)))
 
 
 def stop_sandbox(ledger: Ledger, uid: str, sandbox_id: str, *, removed: bool = False) -> Ledger:

@@ -12,13 +12,13 @@ import structlog
 from msgspec.structs import replace
 
 from ...admission import runtime
-from ...admission.amounts import total_of
 from ...admission.decide import Change
 from ...admission.listing import Drafts, Slice, slices, synchronize
 from ...admission.model.entry import Entry, Resources
 from ...admission.model.isolation import find_nic
 from ...admission.model.ledger import Ledger
 from ...admission.model.refusal import Refusal
+from ...admission.model.settings import Settings
 from ...admission.runtime import ContainerReport, SandboxReport
 from ...cgroups.drivers.wanted import NO_QUOTA, PodGrant, Wanted
 from ...cgroups.enforcer import Enforcer
@@ -59,6 +59,7 @@ class _Listing:
     """A `Synchronize`, and what has been worked out from it."""
 
     data: bytes
+    settings: Settings
     sandboxes: list[SandboxReport]
     containers: list[ContainerReport]
     drafts: Drafts = field(default_factory=Drafts)
@@ -115,8 +116,8 @@ class RuntimeCalls:
         self, request: api.UpdateSandboxRequest, context: grpc.ServicerContext
     ) -> api.UpdateSandboxResponse:
         sandbox = request.sandbox
-        uid, total = read_uid(sandbox.pod_uid), total_of(read_resources(sandbox.resources))
-        change = partial(runtime.update_sandbox, uid=uid, sandbox_id=sandbox.id, total=total)
+        uid, told = read_uid(sandbox.pod_uid), read_resources(sandbox.resources)
+        change = partial(runtime.update_sandbox, uid=uid, sandbox_id=sandbox.id, told=told)
         in_order = self._shim.in_order(request.call_number, uid, change)
         self._submit.change(context, Request(in_order, is_fact=True))
         self._check_soon(uid)
@@ -213,11 +214,13 @@ class RuntimeCalls:
         """
         listed = api.SynchronizeRequest(sandboxes=request.sandboxes, containers=request.containers)
         data = listed.SerializeToString(deterministic=True)
+        settings = self._engine.ledger.settings
         with suppress(IndexError):
-            if (last := self._last_listing.pop()).data == data:
+            if (last := self._last_listing.pop()).data == data and last.settings is settings:
                 return last
         sandboxes = _readable(request.sandboxes, partial(self._arriving, forgiven=InputError))
-        return _Listing(data, list(sandboxes), list(_readable(request.containers, read_container)))
+        containers = _readable(request.containers, read_container)
+        return _Listing(data, settings, list(sandboxes), list(containers))
 
     def _answer(self, ledger: Ledger, containers: list[ContainerReport]) -> api.SynchronizeResponse:
         grants = cache(partial(grant, ledger))

@@ -4,6 +4,7 @@ import grpc
 import pytest
 
 from corelet.kube.encode import pod_to_object
+from corelet.proto.cri import cri_pb2 as cri
 from corelet.proto.podresources import SERVICE
 from corelet.proto.podresources import pod_resources_pb2 as pod_resources
 from support.builders.pods import app, block_pod, sharing
@@ -92,3 +93,17 @@ def test_a_late_spec_makes_the_block_around_what_runs(node):
     wait_until(lambda: not node.inferred(), "the spec to arrive")
     assert block(node) == ("1-2,5-6", {"a": "1,5"}, {"b": "2,6"})
     assert node.conflicts() == []
+
+
+def test_totals_that_the_kubelet_read_from_the_pods_cgroup_are_no_resize(node):
+    saved = node.daemon.state_file.read_text
+    node.start_shim(api_server=True)
+    a, b = node.run(block_pod("p", 4, A, B)).values()
+    wait_until(lambda: b.id in saved(), "the deferred save")
+    before = saved()
+    # 4,096 shares are a weight of 157, which reads back as 4,091. The quota has been lifted.
+    totals = {"cpu_shares": 4091, "cpu_quota": -1, "cpu_period": 100_000}
+    request = cri.UpdatePodSandboxResourcesRequest(pod_sandbox_id=a.sandbox.id, resources=totals)
+    node.kubelet.call("UpdatePodSandboxResources", request)
+    assert saved() == before
+    assert block(node) == ("1-2,5-6", {"a": "1,5"}, {"b": "2,6"})

@@ -1,9 +1,11 @@
 """A pod that names a host interface, however the daemon first hears of it."""
 
+import time
+
 import pytest
 
 from support.builders.machines import machine, write_sysfs
-from support.builders.pods import pod
+from support.builders.pods import app, pod
 from support.daemon import daemon_in_folder
 from support.fakes.node import kubelet_mode
 from support.waiting import wait_until
@@ -30,3 +32,17 @@ def test_a_pod_is_placed_near_its_interface(node, is_listed):
         node.start_shim().kubelet.run(pod("p", 1), annotations=ASKS)
     assert wait_until(lambda: node.cpus().get("p"), "its CPU") == {"main": "4"}
     assert not node.daemon.client.status().conflicts
+
+
+def test_a_listing_that_repeats_the_last_is_read_under_new_settings(node):
+    daemon = node.daemon
+    daemon.reload(kubelet_mode(daemon))
+    sandbox = node.direct.run_sandbox(pod("p", 1), annotations=ASKS)
+    node.start_shim(period=0.05)
+    wait_until(lambda: daemon.client.list_pods(), "the pod")
+    daemon.reload(kubelet_mode(daemon, isolation={"allow": ["nic"]}))
+    now = time.time()
+    wait_until(
+        lambda: daemon.client.status().shim_contact.last_listing_unix_seconds > now, "a listing"
+    )
+    assert node.kubelet.start(sandbox, app(1)).cpus == "4"
