@@ -19,7 +19,7 @@ from .rules.isolation import with_known_nic
 from .rules.modes import mode_of
 from .runtime import ContainerReport, SandboxReport, dormant, with_container, with_sandbox
 
-SLICE_STEPS: Final = 36_000
+LISTING_STEPS: Final = 36_000
 """Enough to record a whole ordinary node: 250 pods of 3 containers."""
 
 Grants = dict[str, CpuSet]
@@ -84,7 +84,7 @@ def slices(
     for uid in {**together, **holders, **listed, **ledger.entries}:
         entry = listed[uid][0] if uid in listed else ledger.entries[uid]
         steps = 90 + 15 * max(len(entry.pod.containers), len(entry.instances))
-        if found[-1].uids and found[-1].steps + steps > SLICE_STEPS and uid not in together:
+        if found[-1].uids and found[-1].steps + steps > LISTING_STEPS and uid not in together:
             found.append(Slice(drafts))
         found[-1].uids.add(uid)
         found[-1].steps += steps

@@ -15,7 +15,7 @@ from .converge import Pass
 from .drivers.cgroupfs import Cgroupfs
 from .drivers.files import CgroupError
 from .drivers.names import Names, leaf_of, parse_pod_cgroup, runtime_id
-from .drivers.values import UNSET, WEIGHT, Tree, Values, weights_for
+from .drivers.values import Tree, Values
 from .drivers.wanted import PodGrant, Quota, Wanted
 from .enforcer import Comparison, Found, Observer, Unaccounted, compare
 from .kernel import Dirty, KernelEnforcer
@@ -83,12 +83,8 @@ class KubeletEnforcer(KernelEnforcer):
 
     def has_shares(self, grant: PodGrant, container_id: str, shares: int) -> bool | None:
         for child in self._layout.children(self._names.pod(grant.pod)):
-            if runtime_id(leaf_of(child)) != container_id:
-                continue
-            for path in reversed(self._readback.levels(child)):
-                weight = self._driver.read(path, Values(limits={WEIGHT: 0})).limits.get(WEIGHT)
-                if weight not in (None, UNSET):
-                    return weight in weights_for(shares, self.version)
+            if runtime_id(leaf_of(child)) == container_id:
+                return self._readback.has_shares(child, shares)
         return None
 
     def pod_folders(self) -> list[str]:

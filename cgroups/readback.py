@@ -15,6 +15,7 @@ from .drivers.names import Names, PodCgroup, container_name, leaf_of, parse_pod_
 from .drivers.values import (
     MEMORY,
     UNLIMITED,
+    UNSET,
     WEIGHT,
     Values,
     container_weight,
@@ -65,6 +66,14 @@ class Readback:
     def container_cpus(self, container: str) -> CpuSet:
         """Return the cpuset that is nearest to a container's processes."""
         return next(filter(None, map(self.own_cpus, reversed(self.levels(container)))), NO_CPUS)
+
+    def has_shares(self, container: str, shares: int) -> bool | None:
+        """Return None if the container has no weight to tell by."""
+        for path in reversed(self.levels(container)):
+            weight = self._driver.read(path, Values(limits={WEIGHT: 0})).limits.get(WEIGHT)
+            if weight not in (None, UNSET):
+                return weight in weights_for(shares, self._driver.mounts.version)
+        return None
 
     def own_cpus(self, path: str) -> CpuSet:
         return self._driver.read(path, Values(NO_CPUS)).cpus or NO_CPUS
@@ -118,14 +127,9 @@ class Readback:
             child: cpus & held
             for child in children
             if (cpus := cpus_of(child)) & held
-            and (cpus <= held or self._has_weight_of(child, len(cpus & held)))
+            # It has exclusive plus shared CPUs, or else was just left its pod's cpuset.
+            and (cpus <= held or self.has_shares(child, 1024 * len(cpus & held)))
         }
-
-    def _has_weight_of(self, container: str, count: int) -> bool:
-        """Tell one with exclusive plus shared CPUs from one that was just left its pod's cpuset."""
-        level, version = self.levels(container)[-1], self._driver.mounts.version
-        weight = self._driver.read(level, Values(limits={WEIGHT: 0})).limits.get(WEIGHT)
-        return weight in weights_for(1024 * count, version)
 
     def _resources(
         self, path: str, qos: QosClass, weigh: Callable[[int, int], int], node: NodeLimits

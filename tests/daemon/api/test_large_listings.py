@@ -66,7 +66,7 @@ def test_pods_that_have_gone_leave_in_slices_and_the_others_stay(daemon, sizes):
 
 def test_a_pod_keeps_its_grant_through_slices_that_come_before_its_own(daemon, monkeypatch):
     in_process.call(daemon, "Synchronize", listing("a", "b", a="1,5", b="2,6"))
-    monkeypatch.setattr("corelet.admission.listing.SLICE_STEPS", 1)
+    monkeypatch.setattr("corelet.admission.listing.LISTING_STEPS", 1)
     request = listing("unpinned", "b", "a", "found", unpinned="", a="1,5", b="2,6", found="3,7")
     in_process.call(daemon, "Synchronize", request)
     held = {uid: str(entry.held) for uid, entry in daemon.engine.ledger.entries.items()}
