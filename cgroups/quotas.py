@@ -20,7 +20,7 @@ from .drivers.files import CgroupError
 from .drivers.mounts import VANISHED
 from .drivers.names import parent_of
 from .drivers.values import Values
-from .drivers.wanted import NO_QUOTA, UNLIMITED_CPU, Quota
+from .drivers.wanted import MIN_QUOTA_US, NO_QUOTA, UNLIMITED_CPU, Quota
 from .enforcer import Repair
 
 _ATTRIBUTE = "user.corelet.quota"
@@ -146,6 +146,8 @@ def percent_up(quota: Quota) -> Fraction:
 
 
 def _kubelets(present: Quota, note: _Note | None, rule: QuotaRule) -> Quota:
+    if rule.lifted and rule.container and present.us == MIN_QUOTA_US:
+        present = UNLIMITED_CPU  # Under systemd, crun 1.11 to 1.21 overflow -1 to the least quota.
     is_own = note is not None and _pair(present) in note.corelet
     if present == UNLIMITED_CPU and rule.container and rule.exact and (is_own or rule.lifted):
         return rule.exact[0]  # A shim lifts a pinned container's before it reaches the cgroup.

@@ -18,7 +18,7 @@ from ...kube.resources import (
 
 NO_QUOTA: Final = -1
 
-_MIN_QUOTA_US = 1000
+MIN_QUOTA_US = 1000
 # 200,000 CPUs limit nothing, and a little more would overflow systemd's percentage.
 _MAX_LIMIT_MILLI = 200_000_000
 
@@ -37,7 +37,7 @@ class Quota:
 
     @classmethod
     def for_limit(cls, milli: int, period_us: int) -> "Quota":
-        return cls(max(_MIN_QUOTA_US, min(milli, _MAX_LIMIT_MILLI) * period_us // 1000), period_us)
+        return cls(max(MIN_QUOTA_US, min(milli, _MAX_LIMIT_MILLI) * period_us // 1000), period_us)
 
     @property
     def cpus(self) -> Fraction | float:

@@ -33,7 +33,9 @@ def kubelet_fields(shim):
 
 
 def quotas(container):
-    return view.quota(container.pod_cgroup), view.quota(container.cgroup)
+    """Return its pod's and its own. It has two of its own if crun's levels differ."""
+    own = dict.fromkeys(map(view.quota, (container.outer_cgroup, container.cgroup)))
+    return view.quota(container.pod_cgroup), *own
 
 
 def http_get(path):

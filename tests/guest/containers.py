@@ -22,9 +22,13 @@ class RunningContainer:
     cgroup: str
 
     @property
+    def outer_cgroup(self):
+        """crun keeps the processes one level down."""
+        return self.cgroup.removesuffix("/container")
+
+    @property
     def pod_cgroup(self):
-        # crun keeps the processes one level down.
-        return self.cgroup.removesuffix("/container").rpartition("/")[0]
+        return self.outer_cgroup.rpartition("/")[0]
 
     @property
     def cpus(self):

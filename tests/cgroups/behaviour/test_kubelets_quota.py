@@ -84,6 +84,16 @@ def test_a_container_that_was_created_pinned_gets_its_quota(rig, enforcer, after
     assert levels.quotas() == (100_000, 100_000)
 
 
+@pytest.mark.parametrize("first", [100_000, None])
+def test_the_least_quota_that_crun_makes_of_none_is_lifted_and_never_put_back(rig, enforcer, first):
+    levels = Levels(rig, 100_000, first)
+    enforcer.enforce(wanted := rig.wanted(PINNED))
+    rig.write_quota(levels.container, 1000)
+    assert (enforcer.repair(wanted).errors, levels.quotas()) == ([], (None, None))
+    enforcer.enforce(rig.wanted())
+    assert levels.quotas() == (100_000, first)
+
+
 def test_losing_cpus_brings_no_quota_where_the_kubelet_set_none(rig, enforcer):
     levels = Levels(rig, None, None)
     for each in (PINNED, POD):

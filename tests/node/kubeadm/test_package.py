@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 
 from corelet.proto.client import Client
+from guest.beside_kubelet import NO_QUOTA, quotas
 from guest.containers import cpus_at_start
 from guest.layout import SHARE
 from guest.node_services import KUBELET_STATE
 from guest.units import loaded_units, unit_property
 from guest.watching import node_state, step, undisturbed
 from support.commands import run
+from support.waiting import wait_for_value
 
 CORELET = Path("/usr/bin/corelet")
 
@@ -25,6 +27,10 @@ def dpkg(*arguments):
         run("dpkg", *arguments)
 
 
+def report(command):
+    return json.loads(subprocess.run([CORELET, command, "-ojson"], stdout=subprocess.PIPE).stdout)
+
+
 def test_install_starts_nothing_and_upgrade_and_purge_disturb_no_container(joined, static, old):
     [package] = SHARE.glob("corelet_*.deb")
     stock = node_state()
@@ -34,15 +40,18 @@ def test_install_starts_nothing_and_upgrade_and_purge_disturb_no_container(joine
         assert not loaded_units("corelet*")
         assert node_state().keys() - stock.keys() == {"/opt/corelet", str(CORELET)}
         with step("audit and doctor"):
-            assert "cannot list pods" not in run(CORELET, "audit")
-            doctor = subprocess.run([CORELET, "doctor", "--output=json"], stdout=subprocess.PIPE)
-        checks = json.loads(doctor.stdout)["checks"]
+            audit, checks = report("audit"), report("doctor")["checks"]
+        # crun 1.21 gives a container that a static kubelet has pinned 1% of a CPU.
+        assert [(each["kind"], each["name"]) for each in audit["findings"]] == [
+            ("Throttled", "old-crun")
+        ]
         assert [each["name"] for each in checks if each["status"] == "failed"] == ["kubelet"]
 
         with step("node enable"):
             assert "no container ended or restarted" in run(CORELET, "node", "enable")
         [new] = joined.start_pods({"new": "crun"}, 2)
         assert cpus_at_start("new") == "6-7"
+        wait_for_value(lambda: set(map(quotas, [*old, new])), {(NO_QUOTA, NO_QUOTA)})
 
     with undisturbed([*old, new]):
         first = unit_property("corelet", "MainPID")
