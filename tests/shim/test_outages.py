@@ -210,6 +210,16 @@ def test_the_periodic_pass_restores_what_the_daemon_was_made_to_forget(node):
     wait_for_value(node.cpus, {"a": {"main": "1,5"}})
 
 
+def test_without_the_daemon_a_new_sandbox_does_not_get_the_last_ones_cpus(node):
+    node.start_shim()
+    first = node.kubelet.run(static := pod(f"etcd-{NODE}", 2), source="file")["main"]
+    node.run(pod("later", "500m"))  # By now the shim has heard of the grant.
+    node.daemon.stop(signal.SIGKILL)
+    node.kubelet.stop_sandbox(first.sandbox)
+    second = node.kubelet.run(static, source="file")["main"]
+    assert values(first, second) == [("1,5", -1), ("0,2-4,6-7", 200000)]
+
+
 def test_a_static_pod_starts_even_when_it_is_refused(node):
     big = node.start_shim().run(pod("big", 6))["main"]
     static = replace(pod(f"etcd-{NODE}", 2), uid="0123456789abcdef" * 2)
