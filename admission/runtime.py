@@ -218,6 +218,8 @@ def with_container(entry: Entry, container: ContainerReport, *, is_update: bool 
     changes = {"shares": told.shares} if told.shares > 0 else {}
     if told.quota > 0:  # A quota of -1 is most likely corelet's own.
         changes |= {"quota": told.quota, "period": told.period}
+    elif told.quota < 0 and told.shares == old.shares:  # It may have restarted unheard of.
+        changes |= {"quota": old.quota, "period": old.period}
     if name not in entry.instances and len(entry.instances) >= MAX_CONTAINERS:
         raise InputError(f"pod {container.pod_uid} has more containers than {MAX_CONTAINERS}")
     entry = with_resources(entry, name, told, is_resize=entry.was_told(name))

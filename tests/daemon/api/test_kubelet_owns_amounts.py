@@ -8,6 +8,7 @@ import pytest
 
 from corelet.cpumanager.cpuset import CpuSet
 from corelet.proto.v1 import resource_manager_pb2 as api
+from corelet.state.codec import decode
 from support.builders.pods import app, init, manifest
 from support.daemon import daemon_in_folder
 
@@ -362,3 +363,12 @@ def test_the_runtimes_own_cpuset_is_kept_less_granted_cpus(daemon):
     assert pod.create("main", 0.5, cpuset="0-1") == "0-1"
     other = started(daemon, "other", 2)
     assert listing(pod, other)[pod.containers["main"].id].cpuset == "0"
+
+
+def test_the_quota_of_a_container_that_restarted_unheard_of_is_not_forgotten(daemon):
+    pod = started(daemon, "p", 2)
+    pod.containers["main"] = pod.container("main", 2, cpu_quota=-1, cpuset="1,5")
+    listing(pod)
+    [entry] = decode(daemon.state_file.read_bytes()).entries
+    main = entry.instances["main"]
+    assert (main.id, main.quota) == (pod.containers["main"].id, 200_000)
