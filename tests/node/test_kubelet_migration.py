@@ -1,5 +1,6 @@
 """Switching a live node to corelet and back, as docs/reference/switching.md has it."""
 
+import json
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -101,13 +102,13 @@ def assert_the_kubelet_has_taken_over(cluster, shared):
 
 
 def test_from_static_and_back_though_each_way_is_cut_off(cluster, client):
-    options = {"prefer-align-cpus-by-uncorecache": "true"}
+    options = {"full-pcpus-only": "false"}  # Policy none takes no option, even one that is off.
     leaky, shared = start_static_node(cluster, cpuManagerPolicyOptions=options)
     before = node_state()
     with undisturbed([leaky]):
         cut_off("enable", when=DROP_IN.exists)
         assert "finishing `enable`, which was cut off" in switch("enable")
-        assert "prefer-align-cpus-by-uncorecache" in CONFIG.read_text()
+        assert json.dumps(options) in CONFIG.read_text()
         with undisturbed([pin_another(Node("nri", cluster, client), shared)]):
             cut_off("disable", when=lambda: not DROP_IN.exists())
             switch("disable")
