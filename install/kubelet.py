@@ -43,8 +43,10 @@ _FLAGS: Final = {
 }
 _SWAP_STATE: Final = (
     'if [ -e "$$1" ]; then ! grep -qs static "$$2" || mv "$$2" "$$3"; '
-    'elif [ -e "$$3" ]; then mv "$$3" "$$2"; fi'
+    'elif [ -e "$$3" ]; then mv "$$3" "$$2"; '
+    'else grep -qs static "$$2" || rm -f "$$2"; fi'
 )
+"""With corelet's settings, a static state goes. Without them it returns, or any other goes."""
 
 
 class OwnSettings:

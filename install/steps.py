@@ -180,7 +180,10 @@ class ImportState(_Step, frozen=True):
         if node.read(_STATE) != text and node.read(IN_TRANSIT) is None:
             with suppress(StepError):  # What the kubelet left is then the best that there is.
                 text = exported_state(node)
-        node.write(IN_TRANSIT, text)
+        try:
+            node.write(IN_TRANSIT, text)
+        except OSError:  # On a full disk, a file can still be renamed.
+            node.locate(IMPORTED).replace(node.locate(IN_TRANSIT))
         node.write(IMPORTED, None)
 
 

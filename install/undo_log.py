@@ -15,7 +15,7 @@ import msgspec
 from ..kube.errors import InputError
 from ..state.errors import DamagedState
 from .node import RECORDS, Node, UnfitError, cause_of
-from .steps import Step
+from .steps import RestartKubelet, Step, Stop
 from .system import StepError
 
 UNDO_LOG: Final = f"{RECORDS}/undo_log.json"
@@ -87,10 +87,15 @@ def finish(node: Node, log: UndoLog) -> None:
 
 
 def undo(node: Node, log: UndoLog) -> None:
-    """A step that cannot be undone does not hold up the others: one may bring the kubelet back."""
-    log.undoing, failures = True, list[str]()
+    """A step that cannot be undone does not hold up the others: one may bring the kubelet back.
+
+    But until the kubelet is back, nothing is taken away, since it may need that to start.
+    """
+    log.undoing, failures, kubelet_is_back = True, list[str](), True
     for index in reversed(range(log.begun)):
         step = log.steps[index]
+        if not (kubelet_is_back or isinstance(step, Stop)):
+            continue
         if not failures:
             log.begun = index + 1
             _save_if_possible(node, log)
@@ -100,6 +105,7 @@ def undo(node: Node, log: UndoLog) -> None:
             step.undo(node)
         except _FAILURES as error:
             failures.append(f"Could not undo {step.title or 'the daemon'}: {cause_of(error)}")
+            kubelet_is_back &= not isinstance(step, RestartKubelet)
     if failures:
         raise SwitchError("\n".join([*failures, "Mend that, and run this again."]))
     node.write(UNDO_LOG, None)

@@ -1,5 +1,6 @@
 """`corelet node` on made-up nodes with fake services. tests/node runs it on a real one."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -12,8 +13,9 @@ from corelet.cli.commands import node as command
 from corelet.config.config import load_config
 from corelet.install import plans
 from corelet.install.node import Node, UnfitError
+from corelet.install.steps import ExportState
 from corelet.install.switch import switch
-from corelet.install.system import RuntimeStatus
+from corelet.install.system import RuntimeStatus, StepError
 from corelet.install.undo_log import SwitchError, sole_switch
 from support.builders.distributions import DISTRIBUTIONS, HEADER
 from support.cli import invoke
@@ -157,6 +159,48 @@ def test_a_step_that_fails_is_named_and_all_is_undone(tmp_path, unit):
         enable(services)
     assert_as_before(services, before)
     assert services.node.read(CONFIG) is None
+
+
+def test_what_the_kubelet_needs_stays_until_it_has_been_restarted(tmp_path, monkeypatch):
+    services = static(tmp_path)
+    before, restart = services.files(), services.restart
+
+    def answers_only_once(unit):
+        if services.restarts:
+            raise StepError("systemd did not answer")
+        restart(unit)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(services, "restart", answers_only_once)
+        with pytest.raises(SwitchError, match="Mend that"):
+            enable(services)
+    services.restart("kubelet.service")
+    assert services.state(KUBELET_STATE)["entries"] == PINNED
+    disable(services)
+    assert_as_before(services, before)
+
+
+def test_a_disk_that_fills_after_the_import_leaves_the_kubelet_its_state(tmp_path, monkeypatch):
+    services = static(tmp_path)
+    before, write = services.files(), Node.write
+
+    def until_full(node, path, text, **options):
+        if text and services.restarts[1:]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(node, path, text, **options)
+
+    monkeypatch.setattr(Node, "write", until_full)
+    with pytest.raises(SwitchError, match="No space left on device\nEvery step was undone"):
+        enable(services)
+    assert_as_before(services, before)
+
+
+def test_a_static_kubelet_starts_though_its_state_was_lost_on_the_way(tmp_path, monkeypatch):
+    services = static(tmp_path)
+    enable(services)
+    monkeypatch.setattr(ExportState, "do", lambda *_: None)
+    disable(services)
+    assert services.policy == "static"
 
 
 def test_a_file_that_was_edited_after_a_cut_off_run_is_kept(tmp_path, monkeypatch):
