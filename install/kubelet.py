@@ -8,6 +8,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -33,6 +34,8 @@ Changes = Mapping[str, object]
 """By the names of KubeletConfiguration's fields."""
 
 _OWN_FOLDER: Final = "/etc/kubernetes/corelet.conf.d"
+_DROP_INS_SINCE: Final = 30
+"""Before that they are alpha, and in 1.28 one resets every setting that it does not name."""
 _NOTICE: Final = "# Written by `corelet node enable`. Remove it with `corelet node disable`.\n"
 _FLAGS: Final = {
     "containerRuntimeEndpoint": "container-runtime-endpoint",
@@ -115,8 +118,7 @@ class OwnSettings:
         if service is None:
             return "no systemd service of the kubelet's was found"
         if not layout.rancher:
-            direct = PurePosixPath(service.command[0]).name == "kubelet"
-            return "" if direct else f"{self._unit} does not run the kubelet directly"
+            return self._obstacle_in(service.command[0])
         if "config-dir" not in flags:
             return f"{layout.name} has a drop-in folder only from 1.32 on"
         if "containerRuntimeEndpoint" in changes:
@@ -124,6 +126,14 @@ class OwnSettings:
         given = command_line_options(service.command)
         if self._flags(changes) and ("kubelet-arg" in given or "config" in given):
             return f"the flags in {self._unit} beat every file that corelet could add"
+        return ""
+
+    def _obstacle_in(self, program: str) -> str:
+        if PurePosixPath(program).name != "kubelet":
+            return f"{self._unit} does not run the kubelet directly"
+        version = re.search(r"v1\.([0-9]{1,4})", self._node.system.version(program))
+        if version and int(version[1]) < _DROP_INS_SINCE:
+            return f"it is {version[0]}, and drop-ins are safe only from v1.{_DROP_INS_SINCE} on"
         return ""
 
     def advice(self, changes: Changes) -> str:
@@ -200,9 +210,8 @@ class OwnSettings:
         command = " ".join([service.exec_start, *(quote(f"--{flag}") for flag in flags)])
         return (
             f"{_NOTICE}[Service]\n"
-            "# --config-dir needs its folder, and in 1.28 and 1.29 this variable.\n"
+            "# --config-dir needs its folder.\n"
             f"ExecStartPre=-/bin/mkdir -p {quote(self._folder)}\n"
-            "Environment=KUBELET_CONFIG_DROPIN_DIR_ALPHA=1\n"
             f"ExecStart=\nExecStart={command}\n"
         )
 

@@ -51,6 +51,8 @@ class System(Protocol):
 
     def log(self, unit: str) -> str: ...
 
+    def version(self, program: str) -> str: ...
+
     def listens(self, path: str) -> bool: ...
 
     def runtime(self, path: str) -> RuntimeStatus | None: ...
@@ -92,6 +94,12 @@ class LiveSystem:
         flags = (f"--root={self._root}", f"--unit={unit}", f"--lines={_LOG_LINES}", "--output=cat")
         with suppress(OSError, subprocess.TimeoutExpired):
             return _run(["journalctl", "--quiet", *flags], _CALL_SECONDS).stdout.strip()
+        return ""
+
+    def version(self, program: str) -> str:
+        """Return what it says of itself, or nothing if it cannot be run from here."""
+        with suppress(OSError, subprocess.TimeoutExpired):
+            return _run([str(below(self._root, program)), "--version"], _CALL_SECONDS).stdout
         return ""
 
     def listens(self, path: str) -> bool:

@@ -268,6 +268,14 @@ def test_where_a_change_would_not_last_it_says_what_to_set(tmp_path, name, file,
     assert (services.files(), services.restarts) == (before, [])
 
 
+def test_a_kubelet_from_before_safe_drop_ins_is_not_touched(tmp_path):
+    services = static(tmp_path)
+    services.kubelet_version, before = "v1.28.15", services.files()
+    with pytest.raises(UnfitError, match=r"it is v1\.28.*\n  cpuManagerPolicy: none"):
+        enable(services)
+    assert (services.files(), services.restarts) == (before, [])
+
+
 def test_the_proxy_is_there_for_as_long_as_the_kubelet_uses_it(tmp_path):
     services = static(tmp_path)
     before = services.files()

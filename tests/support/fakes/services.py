@@ -48,6 +48,7 @@ class Services:
         self.broken = lambda unit: False
         self.settings = None
         """The running kubelet's."""
+        self.kubelet_version = "v1.34.3"
         self.nri = True
         self.tree.write("/run/systemd/system/.keep", "")
         self.tree.write("/usr/lib/systemd/system/containerd.service", "ExecStart=/bin/containerd")
@@ -118,6 +119,9 @@ class Services:
 
     def log(self, unit):
         return f"the log of {unit}"
+
+    def version(self, program):
+        return f"Kubernetes {self.kubelet_version}\n"
 
     def listens(self, path):
         return self.nri if path.endswith("nri.sock") else self.settings is not None
