@@ -94,7 +94,7 @@ def _journal(root: Path, unit: str) -> list[bytes]:
 
 def _container_log(root: Path, container: str) -> Iterator[bytes]:
     """A runtime puts the time, the stream and a tag before each line of the DaemonSet's."""
-    for path in root.glob(f"var/log/pods/corelet_corelet-*/{container}/*.log"):
+    for path in root.glob(f"var/log/pods/*_corelet-*/{container}/*.log"):
         with suppress(OSError), path.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _LOG_BYTES))
             yield from (line.split(b" ", 3)[-1] for line in file.read(_LOG_BYTES).splitlines())

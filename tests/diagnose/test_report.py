@@ -93,7 +93,7 @@ def test_a_node_gives_the_same_answers_from_its_report_which_has_no_secret(tree,
     tree.write("/var/lib/corelet/cpu_manager_state", encode(Saved()).decode())
     shim = json.dumps({"timestamp": "2", "event": "no connection", "cause": SECRET})
     tree.write(
-        "/var/log/pods/corelet_corelet-x_1/nri/0.log", f"2026-01-01T00:00:00Z stderr F {shim}\n"
+        "/var/log/pods/kube-system_corelet-x_1/nri/0.log", f"2026-01-01T00:00:00Z stderr F {shim}\n"
     )
     tree.write("/sys/class/net/eth0/device/numa_node", "0")
     with mock_api_server(tree.root / "kubeconfig") as api:
