@@ -21,6 +21,7 @@ from support.daemon import daemon_in_folder
 from support.processes import running
 from support.waiting import wait_for_value, wait_until
 
+DAEMON_SET = "/apis/apps/v1/namespaces/corelet/daemonsets/corelet"
 PODS = "/api/v1/namespaces/corelet/pods"
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
 METRICS = dict.fromkeys(("expose", "serviceMonitor", "alerts", "dashboard"), True)
@@ -203,17 +204,23 @@ def test_uninstalling_waits_for_every_node_and_names_one_that_fails(tmp_path):
             path = wait_until(lambda: last_pod(node), f"the last pod on {node}")
             api.patch(f"{path}/status", {"status": status})
 
-        log = tmp_path / "hook.log"
+        log, before = tmp_path / "hook.log", api.get(DAEMON_SET)["spec"]
         with running(hook, log) as check_alive:
             report("a", ready=True)
             wait_until(lambda: last_pod("b") and "these nodes: b\n" in log.read_text(), "the wait")
             check_alive()
-        failure = {"terminated": {"exitCode": 1, "reason": "Error", "message": "disk full"}}
-        report("b", ready=False, restartCount=2, lastState=failure)
-        with pytest.raises(RuntimeError, match="b was not handed back:\ndisk full"):
-            run(*hook, timeout=60)
-        report("b", ready=True)
-        assert run(*hook, timeout=60).endswith("Every node has been handed back.")
+            failure = {"terminated": {"exitCode": 1, "reason": "Error", "message": "disk full"}}
+            report("b", ready=False, restartCount=2, lastState=failure)
+            wait_until(lambda: log.read_text().endswith("every node:\ndisk full\n"), "the cause")
+        assert "b was not handed back" in log.read_text()
+        assert api.get(DAEMON_SET)["spec"] == before
 
-        api.delete("/apis/apps/v1/namespaces/corelet/daemonsets/corelet")
+        wait_until(lambda: not last_pod("b"), "the failed pod to be replaced")
+        with running(hook, log):
+            wait_until(lambda: api.get(DAEMON_SET)["spec"] != before, "the second try")
+            report("b", ready=True)
+            report("a", ready=True)
+            wait_until(lambda: "Every node has been handed back." in log.read_text(), "the end")
+
+        api.delete(DAEMON_SET)
         assert run(*hook, timeout=60).endswith("nothing to undo.")

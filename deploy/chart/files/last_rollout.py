@@ -49,8 +49,8 @@ def is_rolled_out(daemon_set: Any) -> bool:
     return is_current and len({status.get(count, 0) for count in counts}) == 1
 
 
-def unfinished_nodes() -> list[str]:
-    """Exit if one has failed twice."""
+def unfinished_nodes(former_spec: object) -> list[str]:
+    """If one has failed twice, bring corelet back and exit: most remedies need its daemon."""
     names = []
     for pod in call("GET", PODS)["items"]:
         node = pod["spec"].get("nodeName", "(not scheduled)")
@@ -59,18 +59,21 @@ def unfinished_nodes() -> list[str]:
         if step.get("ready"):
             continue
         if step.get("restartCount", 0) > 1 and (end := step["lastState"].get("terminated")):
-            sys.exit(f"{node} was not handed back:\n{end.get('message', end['reason'])}")
+            call("PATCH", DAEMON_SET, [{"op": "replace", "path": "/spec", "value": former_spec}])
+            cause = end.get("message", end["reason"])
+            sys.exit(f"{node} was not handed back, so corelet returns to every node:\n{cause}")
         names.append(node)
     return sorted(names)
 
 
-said = ""
+said, former = "", None
 while True:
     try:
+        former = former or call("GET", DAEMON_SET)["spec"]
         # The same patch again changes nothing, and is answered with the present status.
         if is_rolled_out(call("PATCH", DAEMON_SET, CHANGES)):
             break
-        news = f"Waiting for these nodes: {', '.join(unfinished_nodes())}"
+        news = f"Waiting for these nodes: {', '.join(unfinished_nodes(former))}"
     except (OSError, HTTPException) as error:
         news = f"Waiting for the API server: {error}"
     if news != said:

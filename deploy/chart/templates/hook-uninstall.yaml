@@ -42,7 +42,7 @@ rules:
   - apiGroups: [apps]
     resources: [daemonsets]
     resourceNames: [corelet]
-    verbs: [patch]
+    verbs: [get, patch]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
