@@ -15,7 +15,10 @@ _QUOTAS: Final = range(1000, 2**63)
 
 
 def total_of(resources: Resources) -> Total:
-    limit = _limit(resources, 0)
+    limit, cpus = _limit(resources, 0), -(-resources.shares // 1024)
+    is_read_back = resources.shares == _through_a_weight(1024 * cpus)  # See `resized_total`.
+    if is_read_back and (resources.quota < 0 or limit == 1000 * cpus):
+        return Total(1000 * cpus, limit, resources.period)
     return Total(_milli(resources.shares, 1024, _SHARES, limit), limit, resources.period)
 
 

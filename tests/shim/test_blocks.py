@@ -1,5 +1,7 @@
 """Pod-level CPUs through either shim."""
 
+import shutil
+
 import grpc
 import pytest
 
@@ -11,7 +13,7 @@ from support.builders.pods import app, block_pod, sharing
 from support.daemon import daemon_in_folder
 from support.fakes.kubelet import inheriting
 from support.fakes.node import kubelet_mode
-from support.waiting import wait_until
+from support.waiting import wait_for_value, wait_until
 
 A, B = app(2, "a"), sharing()
 
@@ -107,3 +109,8 @@ def test_totals_that_the_kubelet_read_from_the_pods_cgroup_are_no_resize(node):
     node.kubelet.call("UpdatePodSandboxResources", request)
     assert saved() == before
     assert block(node) == ("1-2,5-6", {"a": "1,5"}, {"b": "2,6"})
+
+    node.daemon.stop()
+    shutil.rmtree(node.daemon.state_dir)
+    node.daemon.start()
+    wait_for_value(lambda: [pod.block for pod in node.daemon.client.list_pods()], ["1-2,5-6"])
