@@ -101,13 +101,14 @@ def read_sandbox(message: api.Sandbox, forgiven: type[InputError] = TooLarge) ->
 
 def read_container(message: api.Container, *, creating: bool = False) -> ContainerReport:
     resources, held = read_resources(message.resources), message.resources.cpuset
+    quota = max(message.lifted_cpu_quota, 0) if message.lifted_cpu_quota else resources.quota
     with _field("container"):
         return ContainerReport(
             id=read_id(message.id),
             pod_uid=read_uid(message.pod_uid),
             name=check_label(message.name),
             sandbox_id=read_id(message.sandbox_id),
-            resources=resources._replace(quota=message.lifted_cpu_quota or resources.quota),
+            resources=resources._replace(quota=quota),
             cpuset=CpuSet.parse(held),
             created_cpuset=CpuSet.parse(held if creating else message.created_cpuset),
             lifted=resources.quota < 0,

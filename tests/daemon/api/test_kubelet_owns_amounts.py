@@ -365,10 +365,12 @@ def test_the_runtimes_own_cpuset_is_kept_less_granted_cpus(daemon):
     assert listing(pod, other)[pod.containers["main"].id].cpuset == "0"
 
 
-def test_the_quota_of_a_container_that_restarted_unheard_of_is_not_forgotten(daemon):
+@pytest.mark.parametrize(("lifted", "quota"), [(0, 200_000), (-1, 0)], ids=["unknown", "none"])
+def test_a_container_that_restarted_unheard_of_has_the_kubelets_last_quota(daemon, lifted, quota):
     pod = started(daemon, "p", 2)
     pod.containers["main"] = pod.container("main", 2, cpu_quota=-1, cpuset="1,5")
+    pod.containers["main"].lifted_cpu_quota = lifted
     listing(pod)
     [entry] = decode(daemon.state_file.read_bytes()).entries
     main = entry.instances["main"]
-    assert (main.id, main.quota) == (pod.containers["main"].id, 200_000)
+    assert (main.id, main.quota) == (pod.containers["main"].id, quota)
