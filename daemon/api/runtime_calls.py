@@ -63,6 +63,8 @@ class _Listing:
     sandboxes: list[SandboxReport]
     containers: list[ContainerReport]
     drafts: Drafts = field(default_factory=Drafts)
+    stale: set[str] = field(default_factory=set)
+    """The containers, by id, whose listed amounts are not those that they have."""
     answered_from: Ledger | None = None
     answer: api.SynchronizeResponse = field(default_factory=api.SynchronizeResponse)
 
@@ -197,12 +199,13 @@ class RuntimeCalls:
         listing = self._read_listing(request)
         sandboxes, containers = listing.sandboxes, listing.containers
         for part in slices(self._engine.ledger, sandboxes, containers, listing.drafts):
-            in_order = self._shim.in_order(request.call_number, None, partial(self._catch_up, part))
+            catch_up = partial(self._catch_up, part, listing.stale)
+            in_order = self._shim.in_order(request.call_number, None, catch_up)
             ledger = self._submit.change(context, Request(in_order, is_fact=True))
         self._shim.synchronized(request.warning)
         self._writer.call(self._ended.note_listing)
         if listing.answered_from is not ledger:
-            listing.answered_from, listing.answer = ledger, self._answer(ledger, containers)
+            listing.answered_from, listing.answer = ledger, self._answer(ledger, listing)
         answer = listing.answer
         self._last_listing.append(listing)
         return answer
@@ -222,8 +225,13 @@ class RuntimeCalls:
         containers = _readable(request.containers, read_container)
         return _Listing(data, settings, list(sandboxes), list(containers))
 
-    def _answer(self, ledger: Ledger, containers: list[ContainerReport]) -> api.SynchronizeResponse:
+    def _answer(self, ledger: Ledger, listing: _Listing) -> api.SynchronizeResponse:
         grants = cache(partial(grant, ledger))
+        # A resize has already replaced the lifted quota that a stale listing shows.
+        containers = (
+            replace(each, lifted=False) if each.id in listing.stale else each
+            for each in listing.containers
+        )
         return api.SynchronizeResponse(
             assignments={
                 each.id: self._assignment(ledger, grants(each.pod_uid), each, listed=True)
@@ -233,12 +241,14 @@ class RuntimeCalls:
             }
         )
 
-    def _catch_up(self, part: Slice, ledger: Ledger) -> Ledger:
+    def _catch_up(self, part: Slice, stale: set[str], ledger: Ledger) -> Ledger:
         wanted = self._engine.wanted(ledger)
+        believed = [self._unless_stale(ledger, wanted, each) for each in part.containers]
+        stale.update(a.id for a, b in zip(part.containers, believed, strict=True) if a is not b)
         return synchronize(
             ledger,
             self._running(ledger, wanted, part.sandboxes),
-            [self._unless_stale(ledger, wanted, each) for each in part.containers],
+            believed,
             stop_awaiting=self._shim.pods_had_time_to_return,
             just_stopped=self._ended.since_last_listing(),
             part=part,

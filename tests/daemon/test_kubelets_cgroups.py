@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -43,7 +44,7 @@ class KubeletPod:
             self.rig.write_quota(path, given.cpu_quota, given.cpu_period)
 
     def start(self, name, given, written=None):
-        container = self._container(name, given)
+        container = self.container(name, given)
         reply = self.client.create_container(container)
         path = self.rig.make(f"{self.path}/{container.id}", self.rig.spawn())
         if not reply.assignment.exclusive:
@@ -54,23 +55,23 @@ class KubeletPod:
         for pid in self.rig.view.pids(path := f"{self.path}/{self.uid}-{name}"):
             self.rig.end(pid)
         self.rig.destroy(path)
-        self.client.stop_container(self._container(name, None))
+        self.client.stop_container(self.container(name, None))
 
     def update(self, name, given, written=None):
-        container = self._container(name, given)
+        container = self.container(name, given)
         assert self.client.update_container(container).admitted
         self.write(f"{self.path}/{container.id}", written or given)
         self.client.start_container(container)
 
     def check(self, name="main"):
         """Have the daemon make a pass over this pod, and wait for it."""
-        self.client.start_container(self._container(name, None))
+        self.client.start_container(self.container(name, None))
 
     def quotas(self, *names):
         paths = (self.path, *(f"{self.path}/{self.uid}-{name}" for name in names))
         return [self.rig.view.quota(path).removesuffix(" 100000") for path in paths]
 
-    def _container(self, name, given):
+    def container(self, name, given):
         return api.Container(
             id=f"{self.uid}-{name}",
             pod_uid=self.uid,
@@ -221,3 +222,14 @@ def test_a_kubelet_under_another_root_is_followed_and_reset_hands_all_back(own_n
     assert set(map(rig.view.cpus, [*tiers, running.path])) == {str(rig.online)}
     assert running.quotas("main") == ["100000", "100000"]
     assert corelet("reset", "--state-dir", daemon.state_dir).stdout == "Nothing to put back.\n"
+
+
+def test_no_quota_is_put_back_on_the_word_of_a_stale_listing(own_node):
+    """After a restart CRI-O lists what a container was created with: here, one pinned CPU."""
+    rig, running = own_node.rig, own_node.pod("stale", resources(1500, 1500))
+    running.start("main", resources(1500, 1500))
+    name, weight = ("cpu.shares", "427") if rig.view.version == 1 else ("cpu.weight", "17")
+    Path(rig.view.folder("cpu", f"{running.path}/stale-main"), name).write_text(weight)
+    created = api.Resources(cpu_shares=1024, cpu_quota=-1, cpuset="1")
+    reply = running.client.synchronize([running.sandbox], [running.container("main", created)])
+    assert reply.assignments["stale-main"].overrides.cpu_quota == 0
