@@ -31,8 +31,6 @@ _PATIENCE_SECONDS: Final = 20.0
 """A daemon that takes longer than this over one call is hung, and is connected to afresh."""
 _FIRST_RELIST_SECONDS: Final = 1.0
 _LONGEST_RELIST_SECONDS: Final = 300.0
-_GAP: Final = 1000
-"""In call numbers. It is more than the calls of an earlier shim that can still be on their way."""
 
 
 class _Numbered(Protocol):
@@ -246,7 +244,9 @@ class Link:
                     )
                     self.settings = status.shim
                     self.settings_told.set()
-                    self._number = max(self._number, status.shim_contact.last_call_number + _GAP)
+                    # The node's clock is ahead of any call of an earlier shim's that is on its way.
+                    last = status.shim_contact.last_call_number
+                    self._number = max(self._number, last, int(_now() * 1e6))
                     self._on_status(status)
                     if changes is None:
                         self.pods = {pod.uid: pod for pod in status.pods}
