@@ -1,6 +1,7 @@
 """Decisions on a container runtime's events. One about a superseded id changes nothing."""
 
 from collections.abc import Collection, Iterable
+from itertools import takewhile
 from typing import Final
 
 from msgspec import Struct
@@ -120,9 +121,7 @@ def create_container(
         raise superseded(f"container {name} in sandbox {container.sandbox_id or known.sandbox_id}")
     if is_repeat:
         return ledger
-    # A plain init container ends before the next container is created.
-    inits = (each.name for each in known.pod.containers if each.role is Role.INIT)
-    entry = known.with_exits({*exited, *inits} - {name})
+    entry = known.with_exits({*exited, *_ended_inits(known.pod, name)} - {name})
     entry = within_total(with_container(entry, container))
     entry = without_overlaps(entry, last=name)
     try:
@@ -228,6 +227,15 @@ def with_container(entry: Entry, container: ContainerReport, *, is_update: bool 
     if new.running and not is_update:
         entry = entry.with_start(name)
     return entry.with_(instances={**entry.instances, name: replace(new, **changes)})
+
+
+def _ended_inits(pod: Pod, name: str) -> list[str]:
+    """A sidecar may restart, and an ephemeral container start, while a later one still runs."""
+    roles = {each.name: each.role for each in pod.containers}
+    inits = [each for each, role in roles.items() if role is Role.INIT]
+    if roles.get(name) is Role.SIDECAR:
+        return [each for each in takewhile(lambda each: each != name, roles) if each in inits]
+    return inits if name in roles else []
 
 
 def _granted(ledger: Ledger, known: Entry, entry: Entry, name: str) -> Ledger:

@@ -9,7 +9,7 @@ import pytest
 from corelet.cpumanager.cpuset import CpuSet
 from corelet.proto.v1 import resource_manager_pb2 as api
 from corelet.state.codec import decode
-from support.builders.pods import app, init, manifest
+from support.builders.pods import app, init, manifest, sidecar
 from support.daemon import daemon_in_folder
 
 CONFIG = {"reservedSystemCPUs": "0", "corelet": {"mode": "kubelet"}}
@@ -374,3 +374,14 @@ def test_a_container_that_restarted_unheard_of_has_the_kubelets_last_quota(daemo
     [entry] = decode(daemon.state_file.read_bytes()).entries
     main = entry.instances["main"]
     assert (main.id, main.quota) == (pod.containers["main"].id, quota)
+
+
+@pytest.mark.parametrize(("name", "cpus"), [("sidecar", 0.5), ("debugger", 0)])
+def test_an_init_container_still_runs_when_one_is_created_beside_it(daemon, name, cpus):
+    pod = Pod(daemon, "p", 3.5, sidecar("500m"), init(3), app(1)).run()
+    pod.create("sidecar", 0.5)
+    pod.create("init", 3)
+    pod.create(name, cpus)
+    daemon.restart()  # It saves what it had deferred.
+    [entry] = decode(daemon.state_file.read_bytes()).entries
+    assert "init" in entry.running
