@@ -226,7 +226,7 @@ class Promises:
                 continue
             if self._is_lost(notes):
                 continue
-            by_pod[notes.pod] |= cpus.mask
+            by_pod[notes.pod] |= 0 if self._is_hidden(owner) else cpus.mask
             starts_pinned = notes.pinned_at <= notes.written_at
             if self._node.setup.opts_in and notes.spec.role == "init" and starts_pinned:
                 pool = cgroups.cpus(cgroups.tiers["Burstable"])
