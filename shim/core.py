@@ -96,8 +96,6 @@ class Core:
     async def stop_sandbox(
         self, uid: str, sandbox_id: str, deadline: float, *, removed: bool = False
     ) -> None:
-        if (known := self.inventory.get(uid)) and known.id == sandbox_id:
-            self.link.pods.pop(uid, None)  # The daemon may free its CPUs, and not live to say so.
         self.inventory.stop_sandbox(uid, sandbox_id)
         request = api.StopSandboxRequest(pod_uid=uid, sandbox_id=sandbox_id, removed=removed)
         with contextlib.suppress(DaemonAwayError):

@@ -70,7 +70,8 @@ class LastKnown:
     def own_cpus(self, sandbox: Sandbox, name: str) -> CpuSet:
         """Return a container's exclusive CPUs, unless another container now runs on them."""
         pod = self._link.pods.get(sandbox.uid)
-        if pod is None or pod.phase != "active":
+        # The daemon may have freed an earlier sandbox's CPUs, and not lived to say so.
+        if pod is None or pod.phase != "active" or pod.sandbox_id != sandbox.id:
             return NO_CPUS
         known = self._inventory.get(sandbox.uid) or sandbox
         siblings = CpuSet.union(cpus_in(pod.cpus.get(n, "")) for n in known.live_names - {name})

@@ -63,11 +63,7 @@ class PodStream:
         for old, new in changes:
             if new is not None and new.live:
                 pod = replies.pod_message(after, new, self._path)
-                if (
-                    old is None
-                    or old.sandbox_id != new.sandbox_id  # A shim drops a pod as its sandbox stops.
-                    or pod != replies.pod_message(before, old, self._path)
-                ):
+                if old is None or pod != replies.pod_message(before, old, self._path):
                     message.pods.append(pod)
         is_news = message.pods or message.removed_pod_uids or node != self._node
         self._sent, self._node = after, node

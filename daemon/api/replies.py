@@ -58,6 +58,7 @@ def pod_message(ledger: Ledger, entry: Entry, path: PodPath) -> api.Pod:
         plus_shared=sorted(plus_shared(ledger.settings, entry)),
         lendable=str(ledger.lendable_by(entry)),
         lent=str(ledger.lent_by(entry)),
+        sandbox_id=entry.sandbox_id,
     )
 
 

@@ -1542,6 +1542,7 @@ class Pod(_message.Message):
     PLUS_SHARED_FIELD_NUMBER: _builtins.int
     LENDABLE_FIELD_NUMBER: _builtins.int
     LENT_FIELD_NUMBER: _builtins.int
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     name: _builtins.str
     uid: _builtins.str
@@ -1558,6 +1559,8 @@ class Pod(_message.Message):
     """The CPUs that only its init containers need, if it lends them once those have ended."""
     lent: _builtins.str
     """Those that serve the shared pool now."""
+    sandbox_id: _builtins.str
+    """The sandbox for which it holds its CPUs. Empty until a runtime has named one."""
     @_builtins.property
     def cpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Exclusive CPUs by container name."""
@@ -1591,10 +1594,11 @@ class Pod(_message.Message):
         plus_shared: _abc.Iterable[_builtins.str] | None = ...,
         lendable: _builtins.str = ...,
         lent: _builtins.str = ...,
+        sandbox_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "cgroup", b"cgroup", "cpus", b"cpus", "inferred", b"inferred", "lendable", b"lendable", "lent", b"lent", "name", b"name", "namespace", b"namespace", "phase", b"phase", "plus_shared", b"plus_shared", "pod_pools", b"pod_pools", "qos_class", b"qos_class", "uid", b"uid", "workloads", b"workloads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "cgroup", b"cgroup", "cpus", b"cpus", "inferred", b"inferred", "lendable", b"lendable", "lent", b"lent", "name", b"name", "namespace", b"namespace", "phase", b"phase", "plus_shared", b"plus_shared", "pod_pools", b"pod_pools", "qos_class", b"qos_class", "sandbox_id", b"sandbox_id", "uid", b"uid", "workloads", b"workloads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
