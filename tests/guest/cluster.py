@@ -16,13 +16,12 @@ from support.commands import run
 from support.waiting import wait_until
 
 from . import node_services
-from .containers import REPORT_CPUS, running_containers
+from .containers import POD_SECONDS, REPORT_CPUS, running_containers
 from .layout import API_PORT, BUSYBOX_IMAGE, KUBECONFIG
 
 NODE = "test-node"
 PODS = "/api/v1/namespaces/default/pods"
 EVENTS = "/api/v1/namespaces/default/events"
-POD_SECONDS = 240
 STAY = "trap 'exit 0' TERM; sleep 2147483647 & wait"
 
 

@@ -4,14 +4,17 @@ A pod is named as the kubelet names it, so a static pod `a` is `a-test-node`.
 """
 
 import json
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from support.kernel import allowed_cpus
+from support.waiting import wait_until
 
 BUNDLES = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
 LOGS = Path("/var/log/pods")
+POD_SECONDS = 240
 REPORT_CPUS = "grep Cpus_allowed_list /proc/self/status"
 
 
@@ -59,7 +62,11 @@ def running_containers():
 
 
 def cpus_at_start(pod, container="main"):
-    """Return the CPUs that the container's latest run saw as it started, or None before that."""
-    logs = sorted(LOGS.glob(f"*_{pod}_*/{container}/*.log"), key=lambda log: log.stat().st_mtime)
-    lines = logs[-1].read_text().splitlines() if logs else []
-    return next((line.split()[-1] for line in lines if "Cpus_allowed_list:" in line), None)
+    """Return the CPUs that the container's latest run saw as it started. Its log may lag."""
+
+    def reported():
+        logs = sorted(LOGS.glob(f"*_{pod}_*/{container}/*.log"), key=os.path.getmtime)
+        lines = logs[-1].read_text().splitlines() if logs else []
+        return next((line.split()[-1] for line in lines if "Cpus_allowed_list:" in line), None)
+
+    return wait_until(reported, f"the first line of {pod}/{container}", POD_SECONDS)

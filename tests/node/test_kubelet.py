@@ -162,7 +162,7 @@ def test_three_pods_hold_six_cpus_and_a_fourth_runs(node):
         "volumeMounts": [{"name": "proc", "mountPath": "/host", "readOnly": True}],
     }
     cluster.run(fourth)
-    assert wait_until(lambda: cpus_at_start("fourth"), "its first line") == "0"
+    assert cpus_at_start("fourth") == "0"
     mains.append(cluster.container("fourth"))
     assert mains[-1].cpus == "1"
     assert {quotas(main) for main in mains} == {LIFTED}

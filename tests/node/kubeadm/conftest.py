@@ -22,7 +22,8 @@ class JoinedCluster(Cluster):
             for name, runtime in runtimes.items():
                 fields = {"runtimeClassName": runtime, "automountServiceAccountToken": False}
                 self.create(with_spec(manifest(name, cpus), nodeName="", **fields))
-            wait_until(lambda: all(map(cpus_at_start, runtimes)), "them to start", POD_SECONDS)
+            for name in runtimes:
+                cpus_at_start(name)
         return [self.container(name) for name in runtimes]
 
 
