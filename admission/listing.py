@@ -84,6 +84,7 @@ def slices(
     for uid in {**together, **holders, **listed, **ledger.entries}:
         entry = listed[uid][0] if uid in listed else ledger.entries[uid]
         steps = 90 + 15 * max(len(entry.pod.containers), len(entry.instances))
+        steps += max(len(listed), len(ledger.entries)) // 100  # A save takes its share of a slice.
         if found[-1].uids and found[-1].steps + steps > LISTING_STEPS and uid not in together:
             found.append(Slice(drafts))
         found[-1].uids.add(uid)

@@ -12,7 +12,7 @@ MAX_CONTAINERS: Final = 1_000
 """Of any pod, such as one that a runtime reports or that `audit` reads."""
 MAX_PODS: Final = 10_000
 """On one node."""
-MAX_CLUSTER_OBJECTS: Final = 20_000
+MAX_CLUSTER_OBJECTS: Final = 15_000
 """Quotas, priority classes and namespaces, on one node."""
 MAX_REPLICAS: Final = 10_000
 MAX_OBJECTS: Final = 100_000
@@ -23,7 +23,7 @@ MAX_POD_BYTES: Final = 32 << 10
 """In the state file."""
 MAX_SPEC_CONTAINERS: Final = 100
 MAX_LABELS: Final = 128
-MAX_TERMS: Final = 20
+MAX_TERMS: Final = 12
 MAX_REQUIREMENTS: Final = 64
 """In all its terms together, as are the values, among which namespaces count."""
 MAX_VALUES: Final = 256
@@ -32,7 +32,7 @@ MAX_ANNOTATION_LENGTH: Final = 256
 
 MAX_CLUSTER_BYTES: Final = 4 << 20
 """Of the quotas, priority classes and namespaces in the state file."""
-MAX_NAMESPACE_QUOTA_PARTS: Final = 750
+MAX_NAMESPACE_QUOTA_PARTS: Final = 400
 """One namespace's quotas, their resources and their scopes, together."""
 MAX_QUOTA_RESOURCES: Final = 32
 MAX_QUOTA_SCOPES: Final = 8

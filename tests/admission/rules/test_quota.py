@@ -80,7 +80,7 @@ def test_applying_an_object_again_changes_nothing():
 def test_the_number_of_objects_is_limited():
     names = map(str, range(MAX_CLUSTER_OBJECTS))
     ledger = apply_objects(empty_ledger(), [Namespace(name=name) for name in names])
-    with pytest.raises(InputError, match="above the limit of 20,000"):
+    with pytest.raises(InputError, match="above the limit of 15,000"):
         applied(ledger, quota("q", {}))
 
 

@@ -107,4 +107,4 @@ def test_too_many_namespaces_are_refused_before_any_is_applied(plan, monkeypatch
     count = MAX_CLUSTER_OBJECTS + 1
     done = plan([{"kind": "Namespace", "metadata": {"name": f"n{i}"}} for i in range(count)])
     assert done.exit_code == 2
-    assert "standard input: [20000]: the quotas, priority classes and namespaces" in done.stderr
+    assert "standard input: [15000]: the quotas, priority classes and namespaces" in done.stderr

@@ -147,13 +147,13 @@ def test_of_annotations_only_what_it_takes_to_grant_or_refuse_is_kept():
 
 
 def test_a_namespace_may_keep_more_quotas_than_the_limit_but_not_gain_them():
-    quotas = [ResourceQuota(namespace="a", name=f"q{n}") for n in range(752)]
-    with pytest.raises(InputError, match=r"751 quotas, .* in namespace a .* limit of 750"):
-        checked_cluster(quotas[:751])
-    ledger = restore(empty_ledger().settings, (), quotas[:751])
-    assert len(apply_object(ledger, Namespace(name="a")).cluster.objects) == 752
-    with pytest.raises(InputError, match=r"752 quotas, .* in namespace a"):
-        apply_object(ledger, quotas[751])
+    quotas = [ResourceQuota(namespace="a", name=f"q{n}") for n in range(402)]
+    with pytest.raises(InputError, match=r"401 quotas, .* in namespace a .* limit of 400"):
+        checked_cluster(quotas[:401])
+    ledger = restore(empty_ledger().settings, (), quotas[:401])
+    assert len(apply_object(ledger, Namespace(name="a")).cluster.objects) == 402
+    with pytest.raises(InputError, match=r"402 quotas, .* in namespace a"):
+        apply_object(ledger, quotas[401])
 
 
 def test_the_objects_have_a_limit_in_bytes():

@@ -281,7 +281,7 @@ def under_quotas():
     return Stall(stall.change(stall.ledger), arrival(2, overhead=dict.fromkeys(DEVICES, 1)))
 
 
-@row("The first admission under 375 small quotas")
+@row("The first admission under 200 small quotas")
 def under_small_quotas():
     cluster = checked_cluster(
         ResourceQuota(namespace="default", name=f"q{n}", hard={"cpu": Quantity.of(1000)})
@@ -298,7 +298,7 @@ def most_objects():
     )
 
 
-@row("`ReplaceObjects` with 20,000 quotas")
+@row("`ReplaceObjects` with 15,000 quotas")
 def replace_most():
     return Stall(filled(node()), partial(Ledger.with_cluster, cluster=most_objects()))
 
