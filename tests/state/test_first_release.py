@@ -36,6 +36,9 @@ def test_the_node_is_as_it_was_before_and_after_the_file_is_rewritten(daemon, mo
     expected = json.loads((SAMPLES / f"{mode}.status.json").read_text()) | {"conflicts": None}
     for _ in ("upgraded", "restarted"):
         status = MessageToDict(daemon.client.status())
+        # That release stored each sandbox's id, but did not report it.
+        ids = [pod.pop("sandboxId", "") for pod in status["pods"]]
+        assert any(ids) == (mode == "kubelet")
         assert {key: status.get(key) for key in expected} == expected
         assert json.loads(daemon.state_file.read_text())["corelet"]["version"] == VERSION
         daemon.restart()
