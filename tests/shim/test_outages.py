@@ -243,12 +243,9 @@ def test_a_static_kubelets_containers_stay_put_or_are_set_free(node):
 
 
 def test_a_new_shim_outnumbers_calls_that_a_new_daemon_has_yet_to_get(node):
-    def last_number():
-        return node.daemon.client.status().shim_contact.last_call_number
-
     node.start_shim().run(pod("a", 1))
-    earlier = last_number()
+    earlier = node.last_call_number()
     node.stop_shim()
     node.daemon.restart()
     node.start_shim()
-    assert wait_until(last_number, "the new shim's first call") > earlier
+    assert wait_until(node.last_call_number, "the new shim's first call") > earlier

@@ -69,11 +69,8 @@ def test_an_update_that_the_runtime_does_not_confirm_is_taken_back(plugin_node, 
 
 
 def test_a_new_shim_numbers_its_calls_above_those_of_the_last(node):
-    def highest():
-        return node.daemon.client.status().shim_contact.last_call_number
-
     node.start_shim().run(pod("a", 2))
-    before = highest()
+    before = node.last_call_number()
     node.stop_shim()
     assert node.start_shim().run(pod("b", 2))["main"].cpus == "2,6"
-    assert highest() > before > 0
+    assert node.last_call_number() > before > 0

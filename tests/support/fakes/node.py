@@ -108,6 +108,9 @@ class Node:
     def pool(self):
         return self.daemon.client.status().default_cpu_set
 
+    def last_call_number(self):
+        return self.daemon.client.status().shim_contact.last_call_number
+
     def conflicts(self):
         return sorted({conflict.name for conflict in self.daemon.client.status().conflicts})
 
