@@ -205,22 +205,25 @@ def test_uninstalling_waits_for_every_node_and_names_one_that_fails(tmp_path):
             api.patch(f"{path}/status", {"status": status})
 
         log, before = tmp_path / "hook.log", api.get(DAEMON_SET)["spec"]
-        with running(hook, log) as check_alive:
+        says_status = ["sh", "-c", 'timeout 120 "$@"; echo "status $?"', "sh", *hook]
+        with running(says_status, log) as check_alive:
             report("a", ready=True)
             wait_until(lambda: last_pod("b") and "these nodes: b\n" in log.read_text(), "the wait")
             check_alive()
             failure = {"terminated": {"exitCode": 1, "reason": "Error", "message": "disk full"}}
             report("b", ready=False, restartCount=2, lastState=failure)
-            wait_until(lambda: log.read_text().endswith("every node:\ndisk full\n"), "the cause")
+            wait_until(lambda: "\nstatus " in log.read_text(), "the hook to end")
+        assert log.read_text().endswith("every node:\ndisk full\nstatus 1\n")
         assert "b was not handed back" in log.read_text()
         assert api.get(DAEMON_SET)["spec"] == before
 
         wait_until(lambda: not last_pod("b"), "the failed pod to be replaced")
-        with running(hook, log):
+        with running(says_status, log):
             wait_until(lambda: api.get(DAEMON_SET)["spec"] != before, "the second try")
             report("b", ready=True)
             report("a", ready=True)
-            wait_until(lambda: "Every node has been handed back." in log.read_text(), "the end")
+            done = "Every node has been handed back.\nstatus 0\n"
+            wait_until(lambda: log.read_text().endswith(done), "the end")
 
         api.delete(DAEMON_SET)
         assert run(*hook, timeout=60).endswith("nothing to undo.")
