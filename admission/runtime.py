@@ -1,7 +1,6 @@
 """Decisions on a container runtime's events. One about a superseded id changes nothing."""
 
 from collections.abc import Collection, Iterable
-from itertools import takewhile
 from typing import Final
 
 from msgspec import Struct
@@ -231,11 +230,11 @@ def with_container(entry: Entry, container: ContainerReport, *, is_update: bool 
 
 def _ended_inits(pod: Pod, name: str) -> list[str]:
     """A sidecar may restart, and an ephemeral container start, while a later one still runs."""
-    roles = {each.name: each.role for each in pod.containers}
-    inits = [each for each, role in roles.items() if role is Role.INIT]
-    if roles.get(name) is Role.SIDECAR:
-        return [each for each in takewhile(lambda each: each != name, roles) if each in inits]
-    return inits if name in roles else []
+    for place, container in enumerate(pod.containers):
+        if container.name == name:
+            over = pod.containers[:place] if container.role is Role.SIDECAR else pod.containers
+            return [each.name for each in over if each.role is Role.INIT]
+    return []
 
 
 def _granted(ledger: Ledger, known: Entry, entry: Entry, name: str) -> Ledger:
