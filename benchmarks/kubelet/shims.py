@@ -17,7 +17,7 @@ from guest.node_services import CONTAINERD_METRICS, KUBELET_URL
 from ..harness.figures import compared, duration, interleaved, ratio, table
 from ..harness.servers import scrape
 from .in_guest import in_test_node
-from .nri_tap import tapped_plugin
+from .nri_tap import Wait, seconds_by_method, tapped_plugin
 from .setups import SHIMS, first_look, node_with, onlooker
 
 ROUNDS, PODS = 2, 5
@@ -28,6 +28,8 @@ CALLS = {
     "CreateContainer": "create_container",
     "StartContainer": "start_container",
 }
+NRI_EVENTS = ("RunPodSandbox", "CreateContainer", "PostStartContainer")
+"""The one that the runtime sends during each call."""
 DAEMON_URL = "http://127.0.0.1:10270"
 STEPS = {
     "Deciding": ("corelet_topology_manager_admission_duration_ms_sum", 0.001),
@@ -65,7 +67,7 @@ def totals(shim: str | None) -> tuple[list[float], ...]:
 
 
 def start(
-    cluster: Cluster, shim: str | None, kind: str, name: str, plugin_waits: list[float]
+    cluster: Cluster, shim: str | None, kind: str, name: str, plugin_waits: list[Wait]
 ) -> Start:
     pod, before = onlooker(cluster, name, KINDS[kind]), totals(shim)
     plugin_waits.clear()
@@ -76,7 +78,8 @@ def start(
         [now - then for then, now in zip(*pair, strict=True)]
         for pair in zip(before, totals(shim), strict=True)
     )
-    waits = plugin_waits or [0.0] * len(CALLS)
+    by_method = seconds_by_method(plugin_waits)
+    waits = [by_method[event] if shim == "nri" else 0.0 for event in NRI_EVENTS]
     work = [whole - wait for whole, wait in zip(served, waits, strict=True)]
     rest = [whole - part for whole, part in zip(asked, work, strict=True)]
     return Start(kind, printed - created, work, rest, steps)
