@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from corelet.cpumanager.cpuset import CpuSet
-from guest.cluster import POD_SECONDS
+from guest.containers import POD_SECONDS
 from guest.node_services import KUBELET_STATE
 
 from ..harness.figures import duration, table

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime
 
 from corelet.cpumanager.cpuset import CpuSet
-from guest.cluster import POD_SECONDS, STAY, Cluster, clean_cluster
-from guest.containers import LOGS, REPORT_CPUS
+from guest.cluster import STAY, Cluster, clean_cluster
+from guest.containers import LOGS, POD_SECONDS, REPORT_CPUS
 from support.builders.pods import app, manifest
 from support.waiting import wait_until
 

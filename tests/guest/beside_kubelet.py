@@ -12,8 +12,8 @@ from corelet.proto.client import Client, Unreachable
 from support.kernel import CgroupView
 from support.waiting import wait_until
 
-from .cluster import POD_SECONDS, Cluster
-from .containers import running_containers
+from .cluster import Cluster
+from .containers import POD_SECONDS, running_containers
 from .installation import installed
 from .units import loaded_units, systemctl, unit_property
 

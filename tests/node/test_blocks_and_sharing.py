@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from guest.beside_kubelet import NO_QUOTA, beside_kubelet, kubelet_fields, quotas, start_runtime
-from guest.cluster import POD_SECONDS, clean_cluster
-from guest.containers import cpus_at_start
+from guest.cluster import clean_cluster
+from guest.containers import POD_SECONDS, cpus_at_start
 from guest.installation import CONFIG
 from guest.units import systemctl
 from support.builders.pods import app, init, manifest, sharing

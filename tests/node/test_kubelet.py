@@ -28,8 +28,8 @@ from guest.beside_kubelet import (
     quotas,
     start_runtime,
 )
-from guest.cluster import POD_SECONDS, PODS, STAY, clean_cluster, runnable
-from guest.containers import REPORT_CPUS, cpus_at_start, running_containers
+from guest.cluster import PODS, STAY, clean_cluster, runnable
+from guest.containers import POD_SECONDS, REPORT_CPUS, cpus_at_start, running_containers
 from guest.host_settings import DEFAULT_MASK, NIC, WORKQUEUES, isolated_cpus, mems, movable_irqs_on
 from guest.installation import CONFIG, STATE
 from guest.layout import KUBECONFIG

@@ -10,7 +10,8 @@ import pytest
 
 from corelet.proto.client import Client
 from guest.beside_kubelet import Node, start_runtime
-from guest.cluster import NODE, POD_SECONDS
+from guest.cluster import NODE
+from guest.containers import POD_SECONDS
 from guest.installation import CONFIG, STATE, install, installable, installed, uninstall
 from guest.layout import EARLIER_RELEASE, KUBECONFIG
 from guest.units import systemctl, unit_property

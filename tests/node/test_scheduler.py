@@ -8,7 +8,8 @@ import pytest
 
 from corelet.kube.node_ledger import PLANNED_CPUS, PLURAL
 from guest.beside_kubelet import beside_kubelet, start_runtime
-from guest.cluster import NODE, POD_SECONDS, PODS, clean_cluster, runnable
+from guest.cluster import NODE, PODS, clean_cluster, runnable
+from guest.containers import POD_SECONDS
 from guest.installation import CONFIG
 from guest.layout import KUBECONFIG
 from support.builders.pods import init, manifest

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from guest import kubeadm
-from guest.cluster import POD_SECONDS, PODS, Cluster
-from guest.containers import cpus_at_start
+from guest.cluster import PODS, Cluster
+from guest.containers import POD_SECONDS, cpus_at_start
 from guest.layout import KUBELET_PORT_FILE
 from guest.node_services import KUBELET_CONFIG, KUBELET_STATE
 from guest.units import systemctl

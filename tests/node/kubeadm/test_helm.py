@@ -8,8 +8,7 @@ import pytest
 
 from corelet.proto.client import Client
 from guest.beside_kubelet import NO_QUOTA, quotas
-from guest.cluster import POD_SECONDS
-from guest.containers import cpus_at_start, running_containers
+from guest.containers import POD_SECONDS, cpus_at_start, running_containers
 from guest.kubeadm import import_image
 from guest.layout import CHECKOUT, SHARE
 from guest.watching import node_state, step, undisturbed
