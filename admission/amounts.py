@@ -7,16 +7,17 @@ from msgspec.structs import replace
 from ..kube.pod import Container, Pod, QosClass, Role
 from ..kube.quantity import ZERO, Quantity
 from ..kube.resources import has_pod_level_resources, is_guaranteed, most_at_once
+from ..kube.shares import MAX_SHARES, MIN_SHARES, read_back_shares
 from .model.entry import Entry, Origin, PodLevel, Resources, Total
 
 # The kernel's bounds, to which the kubelet clamps its values.
-_SHARES: Final = range(2, 262_145)
+_SHARES: Final = range(MIN_SHARES, MAX_SHARES + 1)
 _QUOTAS: Final = range(1000, 2**63)
 
 
 def total_of(resources: Resources) -> Total:
     limit, cpus = _limit(resources, 0), -(-resources.shares // 1024)
-    is_read_back = resources.shares == _through_a_weight(1024 * cpus)  # See `resized_total`.
+    is_read_back = resources.shares == read_back_shares(1000 * cpus)  # See `resized_total`.
     if is_read_back and (resources.quota < 0 or limit == 1000 * cpus):
         return Total(1000 * cpus, limit, resources.period)
     return Total(_milli(resources.shares, 1024, _SHARES, limit), limit, resources.period)
@@ -27,8 +28,8 @@ def resized_total(known: Total, told: Resources) -> Total:
 
     The quota there may have been lifted, and on cgroup v2 the shares have been through a weight.
     """
-    total, known_shares = total_of(told), known.request * 1024 // 1000
-    request = known.request if told.shares == _through_a_weight(known_shares) else total.request
+    total = total_of(told)
+    request = known.request if told.shares == read_back_shares(known.request) else total.request
     return replace(total if total.limit else known, request=request)
 
 
@@ -168,11 +169,6 @@ def _milli(value: int, per_cpu: int, bounds: range, likeliest: int) -> int:
     if value <= 0 or min(max(likeliest * per_cpu // 1000, bounds[0]), bounds[-1]) == value:
         return likeliest
     return -(-min(value, bounds[-1]) * 1000 // per_cpu)
-
-
-def _through_a_weight(shares: int) -> int:
-    least, span = _SHARES[0], _SHARES[-1] - _SHARES[0]
-    return least + (max(shares, least) - least) * 9999 // span * span // 9999
 
 
 def _cpu(container: Container) -> int:

@@ -10,12 +10,12 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from ..cgroups.drivers.values import shares
 from ..kube.errors import InputError
 from ..kube.parse.documents import read_file
 from ..kube.parse.manifest import read_manifest
 from ..kube.pod import Pod
 from ..kube.resources import effective_requests
+from ..kube.shares import shares
 from ..proto.v1 import resource_manager_pb2 as api
 
 log = structlog.get_logger()

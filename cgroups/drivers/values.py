@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from ...cpumanager.cpuset import CpuSet
+from ...kube.shares import MAX_SHARES, MIN_SHARES, linear_weight, most_shares, shares
 from .wanted import Quota
 
 UNLIMITED: Final = 2**63 - 1
@@ -19,7 +20,6 @@ SWAP: Final = "memory.swap"
 """On v1 it limits memory and swap together."""
 PIDS: Final = "pids"
 
-_MIN_SHARES, _MAX_SHARES = 2, 262_144
 _MAX_PIDS = 4_194_304  # PID_MAX_LIMIT: pids.max takes nothing higher.
 
 
@@ -69,20 +69,14 @@ Tree = dict[str, Values]
 """Values by cgroup path."""
 
 
-def shares(milli: int) -> int:
-    return min(max(milli * 1024 // 1000, _MIN_SHARES), _MAX_SHARES)
-
-
 def pod_weight(milli: int, version: int) -> int:
     """Convert a request as the kubelet does, for a pod and the levels above it."""
-    return shares(milli) if version == 1 else _linear_weight(shares(milli))
+    return shares(milli) if version == 1 else linear_weight(shares(milli))
 
 
 def most_millicores(weight: int, version: int) -> int:
     """Return the largest request that `pod_weight` turns into this weight."""
-    most = weight
-    if version == 2:
-        most = _MIN_SHARES + (weight * (_MAX_SHARES - _MIN_SHARES) - 1) // 9999
+    most = weight if version == 1 else most_shares(weight)
     return ((most + 1) * 1000 - 1) // 1024
 
 
@@ -93,17 +87,13 @@ def container_weight(milli: int, version: int) -> int:
 
 def weights_for(cpu_shares: int, version: int) -> set[int]:
     """Return what a runtime may make of CPU shares. Before runc 1.3.2 and crun 1.23, a line."""
-    within = min(max(cpu_shares, _MIN_SHARES), _MAX_SHARES)
-    return {within} if version == 1 else {_linear_weight(within), _curved_weight(within)}
-
-
-def _linear_weight(cpu_shares: int) -> int:
-    return 1 + (cpu_shares - _MIN_SHARES) * 9999 // (_MAX_SHARES - _MIN_SHARES)
+    within = min(max(cpu_shares, MIN_SHARES), MAX_SHARES)
+    return {within} if version == 1 else {linear_weight(within), _curved_weight(within)}
 
 
 def _curved_weight(cpu_shares: int) -> int:
-    if cpu_shares in (_MIN_SHARES, _MAX_SHARES):
-        return _linear_weight(cpu_shares)
+    if cpu_shares in (MIN_SHARES, MAX_SHARES):
+        return linear_weight(cpu_shares)
     log = math.log2(cpu_shares)
     return math.ceil(math.pow(10, (log * log + 125 * log) / 612 - 7 / 34))
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corelet.cgroups.drivers.slices import per_second, saved_rate, with_rate
-from corelet.cgroups.drivers.values import container_weight, hugetlb, pod_weight, shares
+from corelet.cgroups.drivers.values import container_weight, hugetlb, pod_weight
 from corelet.cgroups.drivers.wanted import NodeLimits, Quota, container_quota, pod_quota
 from corelet.cpumanager.cpuset import CpuSet
 from support.builders.pods import app, init, pod
@@ -14,7 +14,6 @@ NODE = NodeLimits(CpuSet.parse("0-7"), cpu_milli=8000)
 
 def test_weights_are_the_kubelets_for_pods_and_the_runtimes_for_containers():
     millis = [0, 100, 250, 500, 1000, 2000, 4000, 64000, 999_000]
-    assert [shares(m) for m in millis] == [2, 102, 256, 512, 1024, 2048, 4096, 65536, 262144]
     assert [pod_weight(m, 2) for m in millis] == [1, 4, 10, 20, 39, 79, 157, 2500, 10000]
     assert [container_weight(m, 2) for m in millis] == [1, 17, 35, 59, 100, 174, 303, 3023, 10000]
 
