@@ -85,7 +85,7 @@ def enable(
         raise click.UsageError("--standalone goes with none of --shim, --no-services and --config")
     if no_services and shim == "cri-proxy":
         raise click.UsageError("a pod cannot run the CRI proxy")
-    program = "" if no_services else _program(flags["dry_run"])
+    program = "" if no_services else _program(flags)
     if standalone:
         _run("enable", partial(plans.enable_standalone, program=program), **flags)
         return
@@ -119,17 +119,17 @@ def upgrade(**flags: Any) -> None:
     Examples:
       sudo corelet node upgrade
     """
-    _run("upgrade", partial(plans.upgrade, program=_program(flags["dry_run"])), **flags)
+    _run("upgrade", partial(plans.upgrade, program=_program(flags)), **flags)
 
 
-def _program(dry_run: bool) -> str:
+def _program(flags: dict[str, Any]) -> str:
     """A dry run may be made from a checkout, before anything is installed."""
     program = Path(sys.executable).with_name("corelet")
     if not program.exists():
         program = Path(sys.argv[0]).absolute()
     if any(each.parts[1] in ("home", "root") for each in (program, Path(sys.executable).resolve())):
         problem = f"a service cannot see home folders, such as {program}: use deploy/install.sh"
-        if not dry_run:
+        if not (flags["dry_run"] or flags["check"]):
             raise Failure(problem, REFUSED)
         warn(problem)
     return str(program)

@@ -412,9 +412,10 @@ def test_from_a_home_folder_only_a_dry_run_is_made(tmp_path, monkeypatch):
     monkeypatch.setattr(command, "LiveSystem", lambda *_: services)
     monkeypatch.setattr(sys, "executable", "/home/someone/corelet/.venv/bin/python")
     run = partial(invoke, "node", "enable", "--root", tmp_path)
-    shown, refused = run("--dry-run"), run()
+    shown, checked, refused = run("--dry-run"), run("--check"), run()
     assert (shown.exit_code, refused.exit_code, services.restarts) == (0, 1, [])
     assert "+cpuManagerPolicy: none" in shown.stdout
+    assert (checked.stdout, "needs these changes" in checked.stderr) == (shown.stdout, True)
     assert "use deploy/install.sh" in refused.stderr
 
 
