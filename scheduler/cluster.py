@@ -265,7 +265,8 @@ async def _list_in_pages(
     while True:
         response = await client.get(path, params={"limit": _PAGE, **query})
         if response.status_code == HTTPStatus.NOT_FOUND:
-            raise ApiError(f"{path} is not served: apply `corelet scheduler --print manifests`")
+            remedy = "apply `corelet scheduler --print manifests`, with a --namespace that exists"
+            raise ApiError(f"{path} is not served: {remedy}")
         await check(response)
         page = msgspec.json.decode(response.content)
         for item in page["items"] or ():

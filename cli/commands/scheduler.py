@@ -53,7 +53,7 @@ _TLS_FLAGS = "--tls-cert-file, --tls-private-key-file and --client-ca-file"
     "--namespace",
     default="corelet",
     show_default=True,
-    help="That of the service accounts, for --print manifests.",
+    help="That of the service accounts, for --print manifests. It must exist.",
 )
 def scheduler(
     kubeconfig: Path | None,
@@ -69,7 +69,7 @@ def scheduler(
 
     \b
     Examples:
-      corelet scheduler --print manifests | kubectl apply -f -
+      corelet scheduler --print manifests -n kube-system | kubectl apply -f -
       corelet scheduler --print config > scheduler.json
       corelet scheduler --kubeconfig extender.conf
     """
