@@ -28,8 +28,9 @@ if _version_not_supported:
 class ResourceManagerStub:
     """Decides which CPUs each pod on this node gets, and makes the kernel agree.
 
-    Every call can be repeated. A change is on disk and in the kernel before its reply is sent. A
-    refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
+    Every call can be repeated. A change is on disk and in the kernel before its reply is sent,
+    except that beside a kubelet a start or a stop that changes no grant is saved later.
+    A refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
     CPU sets are in the kernel's list format, such as "0-3,8".
     """
 
@@ -159,8 +160,9 @@ class ResourceManagerStub:
 class ResourceManagerServicer:
     """Decides which CPUs each pod on this node gets, and makes the kernel agree.
 
-    Every call can be repeated. A change is on disk and in the kernel before its reply is sent. A
-    refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
+    Every call can be repeated. A change is on disk and in the kernel before its reply is sent,
+    except that beside a kubelet a start or a stop that changes no grant is saved later.
+    A refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
     CPU sets are in the kernel's list format, such as "0-3,8".
     """
 
@@ -460,8 +462,9 @@ def add_ResourceManagerServicer_to_server(servicer, server):
 class ResourceManager:
     """Decides which CPUs each pod on this node gets, and makes the kernel agree.
 
-    Every call can be repeated. A change is on disk and in the kernel before its reply is sent. A
-    refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
+    Every call can be repeated. A change is on disk and in the kernel before its reply is sent,
+    except that beside a kubelet a start or a stop that changes no grant is saved later.
+    A refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
     CPU sets are in the kernel's list format, such as "0-3,8".
     """
 

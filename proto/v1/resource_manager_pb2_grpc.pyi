@@ -29,8 +29,9 @@ GRPC_VERSION: str
 class ResourceManagerStub:
     """Decides which CPUs each pod on this node gets, and makes the kernel agree.
 
-    Every call can be repeated. A change is on disk and in the kernel before its reply is sent. A
-    refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
+    Every call can be repeated. A change is on disk and in the kernel before its reply is sent,
+    except that beside a kubelet a start or a stop that changes no grant is saved later.
+    A refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
     CPU sets are in the kernel's list format, such as "0-3,8".
     """
 
@@ -100,8 +101,9 @@ class ResourceManagerStub:
 class ResourceManagerAsyncStub(ResourceManagerStub):
     """Decides which CPUs each pod on this node gets, and makes the kernel agree.
 
-    Every call can be repeated. A change is on disk and in the kernel before its reply is sent. A
-    refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
+    Every call can be repeated. A change is on disk and in the kernel before its reply is sent,
+    except that beside a kubelet a start or a stop that changes no grant is saved later.
+    A refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
     CPU sets are in the kernel's list format, such as "0-3,8".
     """
 
@@ -167,8 +169,9 @@ class ResourceManagerAsyncStub(ResourceManagerStub):
 class ResourceManagerServicer(metaclass=_abc_1.ABCMeta):
     """Decides which CPUs each pod on this node gets, and makes the kernel agree.
 
-    Every call can be repeated. A change is on disk and in the kernel before its reply is sent. A
-    refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
+    Every call can be repeated. A change is on disk and in the kernel before its reply is sent,
+    except that beside a kubelet a start or a stop that changes no grant is saved later.
+    A refusal is a normal reply; malformed input is INVALID_ARGUMENT. Neither changes anything.
     CPU sets are in the kernel's list format, such as "0-3,8".
     """
 
