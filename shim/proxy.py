@@ -179,7 +179,11 @@ class Proxy:
         before = copy(container)
         with self._working_on(sandbox.uid):
             resources = resources_of(request.linux)
-            overrides = await self._core.update_container(container_id, resources, deadline)
+            try:
+                overrides = await self._core.update_container(container_id, resources, deadline)
+            except CallError:
+                self._unsure.add(container_id)  # It may repeat one that an earlier proxy sent.
+                raise
             request.linux.MergeFrom(linux_of(overrides))
             try:
                 reply = await send(edited=any(overrides))

@@ -77,6 +77,15 @@ def test_a_resize_that_the_runtime_fails_is_undone(node):
     wait_for_value(node.cpus, {"a": {"main": "1,5"}}, seconds=10)
 
 
+def test_a_refused_resize_that_the_runtime_has_made_all_the_same_is_a_conflict(node):
+    main = node.start_shim(period=0.05).run(pod("a", 2))["main"]
+    node.direct.resize(main, app(8))  # As when an earlier proxy sent it, and died.
+    with pytest.raises(grpc.RpcError, match="corelet: "):
+        node.kubelet.resize(main, app(8))
+    wait_until(node.conflicts, "a conflict")
+    assert node.cpus() == {"a": {"main": "1,5"}}
+
+
 def test_a_listing_that_calls_have_overtaken_undoes_none_of_them(node):
     node.start_shim(api_server=True, period=0.01)
     leaving, growing = (node.run(pod(name, 2))["main"] for name in ("leaving", "growing"))
