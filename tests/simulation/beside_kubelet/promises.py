@@ -6,8 +6,8 @@ plus shared CPUs counts as shared in a storm, and its own CPUs are judged in eac
 are excused, as docs/reference/failures.md says:
 
 1. A runtime writes a container's cgroup some time after the shim has answered, or without asking
-   it. If CPUs were granted since the shim last heard from the daemon, or the plugin was away, the
-   container may be on the wrong CPUs until the daemon's next pass.
+   it. If CPUs were granted or taken back since the shim last heard from the daemon, or the plugin
+   was away, the container may be on the wrong CPUs until the daemon's next pass.
 2. While the daemon is away, a restart that needs exclusive CPUs may be put off. And a container may
    be refused that ran only while the daemon could not be told, or before the state file was lost.
 3. A quota that was lifted may come back as an earlier one of the kubelet's, until the node has
@@ -161,6 +161,8 @@ class Promises:
             return
         if method == "Synchronize":
             self._unlisted_loss_at = None
+        if method == "UpdateContainer" and reply.admitted:
+            self._note_late_resize(request.container)
         for report in request.containers if method == "Synchronize" else [request.container]:
             if (container := self._node.runtime.containers.get(report.id)) is None:
                 continue
@@ -169,6 +171,13 @@ class Promises:
             is_true = report.resources.cpu_shares == container.resources.cpu_shares
             if reply.admitted if method == "UpdateContainer" else is_true:
                 self._notes[container].reported_shares = report.resources.cpu_shares
+
+    def _note_late_resize(self, report):
+        """A daemon that has hung can resize a container that has restarted since."""
+        for each in self._node.runtime.running():
+            is_namesake = (each.sandbox.uid, each.name) == (report.pod_uid, report.name)
+            if is_namesake and each.id != report.id:
+                self._notes[each].sizes.add(-1)
 
     def state_lost(self):
         self._unlisted_loss_at = self._node.loop.now
@@ -224,7 +233,8 @@ class Promises:
             # The runtime has put back a cpuset that it once held, which is no grant.
             if notes.pinned_at == notes.written_at and self._is_unasked(notes):
                 continue
-            if self._is_lost(notes):
+            # It has asked for the pool meanwhile, so the daemon may have taken its CPUs back.
+            if self._is_lost(notes) or (0 in notes.sizes and self._is_unchecked(notes)):
                 continue
             by_pod[notes.pod] |= 0 if self._is_hidden(owner) else cpus.mask
             starts_pinned = notes.pinned_at <= notes.written_at
