@@ -30,7 +30,6 @@ from .turns import Turn
 log = structlog.get_logger()
 
 _PATIENCE_SECONDS: Final = 3.0
-_NO_ANSWER: Final = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 _POLLED: Final = ("ListPodSandbox", "ListContainers", "ListPodSandboxStats", "ListContainerStats")
 """The kubelet's constant lists. Known to be unary, they need not be relayed as streams."""
 
@@ -181,15 +180,10 @@ class Proxy:
             resources = resources_of(request.linux)
             try:
                 overrides = await self._core.update_container(container_id, resources, deadline)
-            except CallError:
-                self._unsure.add(container_id)  # It may repeat one that an earlier proxy sent.
-                raise
-            request.linux.MergeFrom(linux_of(overrides))
-            try:
+                request.linux.MergeFrom(linux_of(overrides))
                 reply = await send(edited=any(overrides))
-            except BaseException as error:
-                if isinstance(error, grpc.aio.AioRpcError) and error.code() not in _NO_ANSWER:
-                    await self._core.update_container(container_id, _as_asked(before), _deadline())
+            except BaseException:
+                # Even a refused one may repeat what an earlier proxy sent.
                 container.resources.CopyFrom(before.resources)
                 container.lifted_cpu_quota = before.lifted_cpu_quota
                 self._unsure.add(container_id)
@@ -300,13 +294,6 @@ async def _hook(
     except DecodeError:
         return await forward(data)  # The runtime is the judge of that.
     return await method(request, Send(data, request, forward))
-
-
-def _as_asked(held: api.Container) -> api.Resources:
-    """Return a container's resources as the kubelet gave them, to take back a failed update."""
-    asked = copy(held.resources)
-    asked.cpu_quota = max(held.lifted_cpu_quota or asked.cpu_quota, 0)
-    return asked
 
 
 def _runs(containers: list[cri.Container]) -> bool:

@@ -1,5 +1,6 @@
 """A shim and a daemon that enforces. The tests make the cgroups, as a kubelet would."""
 
+import grpc
 import pytest
 
 from corelet.cpumanager.cpuset import CpuSet
@@ -55,6 +56,17 @@ def test_a_resize_outlasts_a_restart_of_crio_which_forgets_it(rig, enforcing):
         assert main.resources.cpu_shares == 512
         assert node.cpus() == {"a": {"main": granted}}
         wait_for_value(lambda: rig.cpus_of(pid), granted)
+
+
+def test_a_first_resize_that_the_runtime_fails_is_undone(rig, enforcing):
+    with mock_node("cri-proxy", enforcing) as node:
+        main, path, pid = run(node.start_shim().kubelet, rig, pod("a", "500m"))
+        rig.write(path, *(("cpu.shares", 512) if rig.view.version == 1 else ("cpu.weight", 20)))
+        node.runtime.fail.add("UpdateContainerResources")
+        with pytest.raises(grpc.RpcError, match="UpdateContainerResources failed"):
+            node.kubelet.resize(main, app(1))
+        wait_for_value(node.pool, str(rig.online))
+        wait_for_value(lambda: rig.cpus_of(pid), str(rig.online))
 
 
 def test_a_shim_keeps_to_the_reserved_cpus_only_where_the_daemon_enforces(enforcing, daemon):
