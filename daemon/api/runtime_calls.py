@@ -288,9 +288,10 @@ class RuntimeCalls:
         if shares == 0 or (known and shares == known.shares):
             return listed
         is_true = self._enforcer.has_shares(wanted.pods[listed.pod_uid], listed.id, shares)
-        if is_true is None:  # With no cgroup to ask, a cpuset that has been replaced gives it away.
-            replaced = listed.cpuset != entry.cpus.get(listed.name, NO_CPUS)
-            is_true = not (replaced and known and shares == known.created_shares)
+        if is_true is None:
+            # It has exited since. Under driver none, only a replaced cpuset gives the listing away.
+            doubted = self._cgroup_version or listed.cpuset != entry.cpus.get(listed.name, NO_CPUS)
+            is_true = not (doubted and known and shares == known.created_shares)
         return listed if is_true else replace(listed, resources=Resources(), cpuset=NO_CPUS)
 
     def _check_soon(self, uid: str) -> None:

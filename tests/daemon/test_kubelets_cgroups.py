@@ -233,3 +233,16 @@ def test_no_quota_is_put_back_on_the_word_of_a_stale_listing(own_node):
     created = api.Resources(cpu_shares=1024, cpu_quota=-1, cpuset="1")
     reply = running.client.synchronize([running.sandbox], [running.container("main", created)])
     assert reply.assignments["stale-main"].overrides.cpu_quota == 0
+
+
+def test_a_stale_listing_of_a_container_that_has_exited_since_frees_no_cpu(own_node):
+    running = own_node.pod("late", created := resources(417, 417), [app("417m")])
+    running.start("main", created)
+    assert running.client.update_container(
+        running.container("main", resources(1000, 1000))
+    ).admitted
+    pinned = own_node.daemon.cpus()
+    running.exit("main")
+    listed = api.Resources(cpu_shares=created.cpu_shares, cpuset=pinned["late"]["main"])
+    running.client.synchronize([running.sandbox], [running.container("main", listed)])
+    assert own_node.daemon.cpus() == pinned
