@@ -312,7 +312,8 @@ class Promises:
         return any(
             self._is_unchecked(writer) and writer.informed_at <= owner.pinned_at
             for writer, owner in ((first, second), (second, first))
-            if owner.cpus and (not writer.cpus or writer.informed_at == -math.inf)
+            if owner.cpus
+            and (writer.informed_at == -math.inf or not 0 < len(writer.cpus) <= writer.due)
         )
 
     def _is_lost(self, notes):
