@@ -147,13 +147,17 @@ class Core:
 
     async def update_container(
         self, container_id: str, asked: api.Resources, deadline: float
-    ) -> Overrides:
-        """`asked` has only what the kubelet set."""
+    ) -> tuple[Overrides, api.Resources]:
+        """`asked` has only what the kubelet set. Also return the amounts that would take it back.
+
+        Those are the daemon's, since after a restart CRI-O lists what a container was created with.
+        """
+        previous = api.Resources()
         await self.link.prepare(deadline)
         found = self.inventory.find(container_id)
         if found is None or found[1].exited:
             self.link.resynchronize()
-            return Overrides()
+            return Overrides(), previous
         sandbox, held = found
         request = api.UpdateContainerRequest(container=_ids_of(held))
         request.container.resources.cpuset = held.resources.cpuset
@@ -162,8 +166,9 @@ class Core:
             async with self.link.turn(sandbox.uid, deadline) as daemon:
                 reply = await daemon.UpdateContainer(self.link.numbered(request))
             if reply.reason == _SUPERSEDED:
-                return self._late_container(sandbox, held)
+                return self._late_container(sandbox, held), previous
             self._obey(sandbox, reply)
+            previous = reply.previous
             given = Overrides.of(reply.assignment) if reply.admitted else None
         except DaemonAwayError:
             given = None
@@ -172,7 +177,7 @@ class Core:
         overrides = self._last_known.overrides(sandbox, held, runs_on) if given is None else given
         overrides.apply(held)
         self._corrections.pop(container_id, None)
-        return overrides
+        return overrides, previous
 
     async def check_container(self, container_id: str, deadline: float) -> None:
         """Have the daemon check the cgroups of a container that was just started or updated."""

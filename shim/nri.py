@@ -247,7 +247,7 @@ class Plugin:
                 return reply
             case nri.EVENT_UPDATE_CONTAINER if sandbox:
                 resources = _resources(request.linux_resources)
-                overrides = await core.update_container(container_id, resources, deadline)
+                overrides, _ = await core.update_container(container_id, resources, deadline)
                 self._expect_update(sandbox, request.container)
                 # With no update in the answer, containerd may take the kubelet's to be empty too.
                 # No corrections go with it: their listing would show a resize that has yet to be.

@@ -30,6 +30,7 @@ from .turns import Turn
 log = structlog.get_logger()
 
 _PATIENCE_SECONDS: Final = 3.0
+_NO_ANSWER: Final = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 _POLLED: Final = ("ListPodSandbox", "ListContainers", "ListPodSandboxStats", "ListContainerStats")
 """The kubelet's constant lists. Known to be unary, they need not be relayed as streams."""
 
@@ -176,17 +177,20 @@ class Proxy:
             return reply
         sandbox, container = found
         before = copy(container)
+        update, previous = partial(self._core.update_container, container_id), api.Resources()
         with self._working_on(sandbox.uid):
-            resources = resources_of(request.linux)
             try:
-                overrides = await self._core.update_container(container_id, resources, deadline)
+                overrides, previous = await update(resources_of(request.linux), deadline)
                 request.linux.MergeFrom(linux_of(overrides))
                 reply = await send(edited=any(overrides))
-            except BaseException:
-                # Even a refused one may repeat what an earlier proxy sent.
+            except BaseException as error:
+                if isinstance(error, grpc.aio.AioRpcError) and error.code() not in _NO_ANSWER:
+                    previous.memory_limit = before.resources.memory_limit
+                    with contextlib.suppress(CallError):  # The listing then shows a conflict.
+                        await update(previous, _deadline())
                 container.resources.CopyFrom(before.resources)
                 container.lifted_cpu_quota = before.lifted_cpu_quota
-                self._unsure.add(container_id)
+                self._unsure.add(container_id)  # Even if refused: a proxy before may have sent it.
                 raise
             await self._core.check_container(container_id, _deadline())
             return reply

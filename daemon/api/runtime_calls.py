@@ -180,6 +180,11 @@ class RuntimeCalls:
         resize = Request(self._shim.in_order(request.call_number, container.pod_uid, change))
         reply = self._assign(api.UpdateContainerResponse, context, asking, container, resize)
         self._check_soon(container.pod_uid)
+        if had := asking.instances.get(container.name):
+            amounts = api.Resources(
+                cpu_shares=had.shares, cpu_quota=had.quota, cpu_period=had.period
+            )
+            reply.previous.CopyFrom(amounts)
         return reply
 
     @rpc

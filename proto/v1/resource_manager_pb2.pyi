@@ -1297,11 +1297,16 @@ class UpdateContainerResponse(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     ASSIGNMENT_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
     admitted: _builtins.bool
     reason: _builtins.str
     message: _builtins.str
     @_builtins.property
     def assignment(self) -> Global___Assignment: ...
+    @_builtins.property
+    def previous(self) -> Global___Resources:
+        """The CPU amounts that the container had. Send them to take back an update that the runtime fails."""
+
     def __init__(
         self,
         *,
@@ -1309,10 +1314,11 @@ class UpdateContainerResponse(_message.Message):
         reason: _builtins.str = ...,
         message: _builtins.str = ...,
         assignment: Global___Assignment | None = ...,
+        previous: Global___Resources | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "previous", b"previous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "assignment", b"assignment", "message", b"message", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "assignment", b"assignment", "message", b"message", "previous", b"previous", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

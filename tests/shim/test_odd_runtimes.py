@@ -5,7 +5,6 @@ from functools import partial
 import grpc
 import pytest
 
-from corelet.cpumanager.cpuset import CpuSet
 from corelet.kube.pod import QosClass
 from corelet.proto.nri import nri_pb2 as nri
 from support.builders.pods import app, init, manifest, pod
@@ -109,7 +108,7 @@ def test_a_crio_pod_that_is_between_containers_keeps_its_cpus(crio_node):
     assert node.kubelet.start(between.sandbox, app(2)).cpus == "1,5"
 
 
-def test_a_failed_resize_does_not_go_back_to_the_amounts_that_crio_lists(daemon):
+def test_a_failed_resize_goes_back_to_the_last_amounts_though_crio_lists_the_first(daemon):
     with mock_node("cri-proxy", daemon, name="cri-o", version="1.34.0") as node:
         main = node.start_shim().run(pod("a", 2))["main"]
         node.kubelet.resize(main, app(4))
@@ -118,9 +117,10 @@ def test_a_failed_resize_does_not_go_back_to_the_amounts_that_crio_lists(daemon)
         node.runtime.start()
         assert main.resources.cpu_shares == 2048
         node.start_shim().runtime.fail.add("UpdateContainerResources")
-        with pytest.raises(grpc.RpcError, match="UpdateContainerResources failed"):
-            node.kubelet.resize(main, app(6))
-        assert CpuSet.parse("1-2,5-6") <= CpuSet.parse(node.cpus()["a"]["main"])
+        for _ in range(2):  # The kubelet tries again.
+            with pytest.raises(grpc.RpcError, match="UpdateContainerResources failed"):
+                node.kubelet.resize(main, app(6))
+            assert node.cpus() == {"a": {"main": "1-2,5-6"}}
 
 
 def test_a_cpuset_that_crio_chose_is_kept_less_the_granted_cpus(crio_node):

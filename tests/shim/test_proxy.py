@@ -70,12 +70,11 @@ def test_a_sandbox_that_fails_to_stop_keeps_its_cpus(node):
 
 
 def test_a_resize_that_the_runtime_fails_is_undone(node):
-    main = node.start_shim(api_server=True).run(pod("a", 1))["main"]
-    node.kubelet.resize(main, app(2))  # With no cgroup to ask, the first amounts pass for stale.
+    main = node.start_shim(api_server=True).run(pod("a", 2))["main"]
     node.runtime.fail.add("UpdateContainerResources")
     with pytest.raises(grpc.RpcError, match="UpdateContainerResources failed"):
         node.kubelet.resize(main, app(4))
-    wait_for_value(node.cpus, {"a": {"main": "1,4"}}, seconds=10)
+    wait_for_value(node.cpus, {"a": {"main": "1,5"}}, seconds=10)
 
 
 def test_a_refused_resize_that_the_runtime_has_made_all_the_same_is_a_conflict(node):
