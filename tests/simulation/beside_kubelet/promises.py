@@ -7,7 +7,8 @@ are excused, as docs/reference/failures.md says:
 
 1. A runtime writes a container's cgroup some time after the shim has answered, or without asking
    it. If CPUs were granted or taken back since the shim last heard from the daemon, or the plugin
-   was away, the container may be on the wrong CPUs until the daemon's next pass.
+   was away, the container may be on the wrong CPUs until the daemon's next pass. So may one that
+   restarted while a hung daemon had yet to finish its resize.
 2. While the daemon is away, a restart that needs exclusive CPUs may be put off. And a container may
    be refused that ran only while the daemon could not be told, or before the state file was lost.
 3. A quota that was lifted may come back as an earlier one of the kubelet's, until the node has
@@ -83,6 +84,8 @@ class Notes:
     beside_pool: CpuSet = NO_CPUS
     """With exclusive plus shared CPUs, its own as of the last calm."""
     pinned_at: float = 0
+    shrunk_at: float = -math.inf
+    """When it was last resized to fewer exclusive CPUs."""
     informed_at: float = -math.inf
     """How fresh the knowledge was with which the runtime last wrote its cgroup."""
     written_at: float = -math.inf
@@ -140,6 +143,8 @@ class Promises:
 
     def resized(self, container):
         pod, spec, quota, _ = self._asked[container.sandbox.uid, container.name]
+        if pod.due(spec.request) < self._notes[container].due:
+            self._notes[container].shrunk_at = self._node.loop.now
         self._notes[container].due = pod.due(spec.request)
         self._notes[container].was_resized = True
         self._notes[container].spec = spec
@@ -173,10 +178,11 @@ class Promises:
                 self._notes[container].reported_shares = report.resources.cpu_shares
 
     def _note_late_resize(self, report):
-        """A daemon that has hung can resize a container that has restarted since."""
+        """A daemon that has hung can resize a container that has restarted without its knowing."""
         for each in self._node.runtime.running():
             is_namesake = (each.sandbox.uid, each.name) == (report.pod_uid, report.name)
-            if is_namesake and each.id != report.id:
+            is_unheard_of = not self._notes[each].reported_shares
+            if is_namesake and is_unheard_of and each.id != report.id:
                 self._notes[each].sizes.add(-1)
 
     def state_lost(self):
@@ -233,8 +239,7 @@ class Promises:
             # The runtime has put back a cpuset that it once held, which is no grant.
             if notes.pinned_at == notes.written_at and self._is_unasked(notes):
                 continue
-            # It has asked for the pool meanwhile, so the daemon may have taken its CPUs back.
-            if self._is_lost(notes) or (0 in notes.sizes and self._is_unchecked(notes)):
+            if self._is_lost(notes) or self._may_have_been_taken_back(notes):
                 continue
             by_pod[notes.pod] |= 0 if self._is_hidden(owner) else cpus.mask
             starts_pinned = notes.pinned_at <= notes.written_at
@@ -319,6 +324,11 @@ class Promises:
     def _is_lost(self, notes):
         lost_at = self._unlisted_loss_at
         return lost_at is not None and notes.informed_at <= lost_at < notes.written_at
+
+    def _may_have_been_taken_back(self, notes):
+        """It has shrunk and grown again, and the shim has not heard from the daemon since."""
+        is_stale = max(notes.pinned_at, notes.informed_at) <= notes.shrunk_at < notes.written_at
+        return is_stale and self._is_unchecked(notes)
 
     def _is_unasked(self, notes):
         return self._is_unchecked(notes) and notes.informed_at == -math.inf
