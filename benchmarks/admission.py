@@ -153,9 +153,9 @@ def throughputs(node: Daemon) -> Iterator[list[str]]:
 
 def main() -> None:
     # Filled by one client, a daemon has as few threads as the floor's server.
-    with full_node(clients=1) as full:
-        with full_node(10 * PODS, clients=1) as tenfold:
-            latency(full, tenfold)
+    with full_node(clients=1) as full, full_node(10 * PODS, clients=1) as tenfold:
+        latency(full, tenfold)
         header = ["The daemon", f"Admissions a second, {CLIENTS} clients", "One client", "Ratio"]
         header += [f"Its CPU time for one, {CLIENTS} clients / one", "Admissions a save"]
-        table(header, throughputs(full))
+        larger = [f"On any CPU, with {10 * PODS:,} pods", *throughput(tenfold)]
+        table(header, [*throughputs(full), larger])
