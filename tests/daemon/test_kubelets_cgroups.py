@@ -2,7 +2,6 @@
 
 import json
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -228,8 +227,7 @@ def test_no_quota_is_put_back_on_the_word_of_a_stale_listing(own_node):
     """After a restart CRI-O lists what a container was created with: here, one pinned CPU."""
     rig, running = own_node.rig, own_node.pod("stale", resources(1500, 1500))
     running.start("main", resources(1500, 1500))
-    name, weight = ("cpu.shares", "427") if rig.view.version == 1 else ("cpu.weight", "17")
-    Path(rig.view.folder("cpu", f"{running.path}/stale-main"), name).write_text(weight)
+    rig.write_weight(f"{running.path}/stale-main", v1=427, v2=17)
     created = api.Resources(cpu_shares=1024, cpu_quota=-1, cpuset="1")
     reply = running.client.synchronize([running.sandbox], [running.container("main", created)])
     assert reply.assignments["stale-main"].overrides.cpu_quota == 0
@@ -238,9 +236,7 @@ def test_no_quota_is_put_back_on_the_word_of_a_stale_listing(own_node):
 def test_a_stale_listing_of_a_container_that_has_exited_since_frees_no_cpu(own_node):
     running = own_node.pod("late", created := resources(417, 417), [app("417m")])
     running.start("main", created)
-    assert running.client.update_container(
-        running.container("main", resources(1000, 1000))
-    ).admitted
+    running.update("main", resources(1000, 1000))
     pinned = own_node.daemon.cpus()
     running.exit("main")
     listed = api.Resources(cpu_shares=created.cpu_shares, cpuset=pinned["late"]["main"])

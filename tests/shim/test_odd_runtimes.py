@@ -113,8 +113,7 @@ def test_a_failed_resize_goes_back_to_the_last_amounts_though_crio_lists_the_fir
         main = node.start_shim().run(pod("a", 2))["main"]
         node.kubelet.resize(main, app(4))
         node.stop_shim()
-        node.runtime.stop()
-        node.runtime.start()
+        node.restart_runtime()
         assert main.resources.cpu_shares == 2048
         node.start_shim().runtime.fail.add("UpdateContainerResources")
         for _ in range(2):  # The kubelet tries again.

@@ -50,7 +50,7 @@ def test_a_resize_outlasts_a_restart_of_crio_which_forgets_it(rig, enforcing):
     with mock_node("nri", enforcing, name="cri-o") as node:
         main, path, pid = run(node.start_shim().kubelet, rig, pod("a", "500m"))
         node.kubelet.resize(main, app(1))
-        rig.write(path, *(("cpu.shares", 1024) if rig.view.version == 1 else ("cpu.weight", 39)))
+        rig.write_weight(path, v1=1024, v2=39)
         granted = main.cpus
         node.restart_runtime()
         assert main.resources.cpu_shares == 512
@@ -61,7 +61,7 @@ def test_a_resize_outlasts_a_restart_of_crio_which_forgets_it(rig, enforcing):
 def test_a_first_resize_that_the_runtime_fails_is_undone(rig, enforcing):
     with mock_node("cri-proxy", enforcing) as node:
         main, path, pid = run(node.start_shim().kubelet, rig, pod("a", "500m"))
-        rig.write(path, *(("cpu.shares", 512) if rig.view.version == 1 else ("cpu.weight", 20)))
+        rig.write_weight(path, v1=512, v2=20)
         node.runtime.fail.add("UpdateContainerResources")
         with pytest.raises(grpc.RpcError, match="UpdateContainerResources failed"):
             node.kubelet.resize(main, app(1))

@@ -128,6 +128,9 @@ class Rig:
             self.write(cgroup, "cpu.cfs_period_us", period)
             self.write(cgroup, "cpu.cfs_quota_us", quota)
 
+    def write_weight(self, cgroup, *, v1, v2):
+        self.write(cgroup, *(("cpu.shares", v1) if self.view.version == 1 else ("cpu.weight", v2)))
+
     def write_cpus(self, cgroup, cpus):
         if self.driver == "systemd" and self.view.version == 2 and cgroup.endswith(".scope"):
             mask = CpuSet.parse(cpus).mask.to_bytes(8, "little")

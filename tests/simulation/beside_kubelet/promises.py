@@ -143,12 +143,11 @@ class Promises:
 
     def resized(self, container):
         pod, spec, quota, _ = self._asked[container.sandbox.uid, container.name]
-        if pod.due(spec.request) < self._notes[container].due:
-            self._notes[container].shrunk_at = self._node.loop.now
-        self._notes[container].due = pod.due(spec.request)
-        self._notes[container].was_resized = True
-        self._notes[container].spec = spec
-        self._notes[container].quotas.write(quota)
+        notes, due = self._notes[container], pod.due(spec.request)
+        if due < notes.due:
+            notes.shrunk_at = self._node.loop.now
+        notes.due, notes.spec, notes.was_resized = due, spec, True
+        notes.quotas.write(quota)
 
     def pod_quota_meant(self, pod, quota):
         self._pod_quotas[pod].mean(quota)
